@@ -1,0 +1,1 @@
+"""Rowwise-scaled FP8 matmul for NVIDIA Hopper."""

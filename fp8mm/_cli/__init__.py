@@ -1,0 +1,19 @@
+"""The `fp8mm` command. Each subcommand is a module with `add_arguments(parser)` and `run(arguments) -> int`."""
+
+import argparse
+import importlib
+from collections.abc import Sequence
+
+COMMANDS: dict[str, str] = {}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="fp8mm", description="Rowwise-scaled FP8 matmul for NVIDIA Hopper.")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
+        subparser = subparsers.add_parser(name, help=summary, description=summary)
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
+    arguments = parser.parse_args(argv)
+    return int(arguments.run(arguments))

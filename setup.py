@@ -1,0 +1,38 @@
+"""Builds the Cython extensions against the stable ABI, and compiles kernels/ to cubins."""
+
+import os
+import sys
+from pathlib import Path
+
+if sys.platform != "linux":
+    sys.exit(f"fp8mm builds only on Linux, and this platform is {sys.platform}.")
+
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+JOBS = len(os.sched_getaffinity(0))
+
+
+def extension(source: Path) -> Extension:
+    return Extension(
+        ".".join(source.with_suffix("").parts),
+        [str(source)],
+        include_dirs=["fp8mm", "kernels"],
+        depends=[str(header) for folder in ("fp8mm", "kernels") for header in Path(folder).glob("*.h")],
+        define_macros=[("Py_LIMITED_API", "0x030B0000")],
+        # Contraction into FMA would make results differ between processors.
+        extra_compile_args=["-O2", "-g0", "-fvisibility=hidden", "-ffp-contract=off"],
+        py_limited_api=True,
+    )
+
+
+setup(
+    ext_modules=cythonize(
+        [extension(source) for source in sorted(Path("fp8mm").rglob("*.pyx"))],
+        build_dir="build/cython",
+        compiler_directives={"language_level": 3, "boundscheck": False, "cdivision": True},
+    ),
+    cmdclass={"build_ext": build_ext},
+    options={"build_ext": {"parallel": JOBS}, "bdist_wheel": {"py_limited_api": "cp311"}},
+)
