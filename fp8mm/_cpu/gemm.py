@@ -1,0 +1,104 @@
+"""Matrix products, a tile of the result at a time: float32 sums, then the epilogue."""
+
+import numpy as np
+
+from fp8mm._cpu import elementwise, tensor_core
+from fp8mm._cpu.formats import Array, decode, format_of, store
+from fp8mm._cpu.tiling import spans
+
+# A tile's sums, a partial product and both decoded operands take at most 16 + 16 + 32 + 32 MiB.
+TILE_SIDE = 2048
+TILE_DEPTH = 4096
+# With few rows, each decoded element of b is used too seldom to be worth a trip to memory: keep b's piece in cache.
+FEW_ROWS = 16
+CACHED_ELEMENTS = 1 << 18
+
+
+def matmul(
+    a: Array,
+    b: Array,
+    scale_a: Array,
+    scale_b: Array,
+    bias: Array | None,
+    out: Array,
+    *,
+    activation: str | None,
+    accumulation: str,
+    emulate: bool = False,
+) -> None:
+    """Fill out[M, N] from a[M, K], b[K, N], scale_a[M], scale_b[N] and bias[N].
+
+    With `emulate`, which "invariant" implies, the sums are the tensor cores' and not BLAS's.
+    """
+    with np.errstate(all="ignore"):
+        for rows in spans(out.shape[0], TILE_SIDE):
+            for columns in spans(out.shape[1], TILE_SIDE):
+                if emulate or accumulation == "invariant":
+                    tile = _tensor_core_sums(a[rows], b.T[columns], promote=accumulation != "fast")
+                else:
+                    tile = _blas_sums(a[rows], b.T[columns])
+                if a.shape[1]:
+                    tile *= scale_b[columns].astype(np.float32)
+                    tile *= scale_a[rows, None].astype(np.float32)
+                if bias is not None:
+                    tile += bias[columns].astype(np.float32)
+                if activation is not None:
+                    elementwise.activate(tile.reshape(-1), activation)
+                store(tile, out[rows, columns])
+
+
+def grouped_matmul(
+    a: Array,
+    b: Array,
+    scale_a: Array,
+    scale_b: Array,
+    bias: Array | None,
+    offsets: Array,
+    out: Array,
+    *,
+    activation: str | None,
+    accumulation: str,
+    emulate: bool = False,
+) -> None:
+    """Multiply the rows that end at offsets[g] by b[g], with scale_b[g] and bias[g]. The rest of out is zero."""
+    start = 0
+    for group, end in enumerate(offsets.tolist()):
+        matmul(
+            a[start:end],
+            b[group],
+            scale_a[start:end],
+            scale_b[group],
+            None if bias is None else bias[group],
+            out[start:end],
+            activation=activation,
+            accumulation=accumulation,
+            emulate=emulate,
+        )
+        start = end
+    out[start:] = 0
+
+
+def _tensor_core_sums(a: Array, weight: Array, *, promote: bool) -> Array:
+    sums = np.zeros((len(a), len(weight)), np.float32)
+    tensor_core.accumulate(
+        a.view(np.uint8), format_of(a.dtype), weight.view(np.uint8), format_of(weight.dtype), sums, promote
+    )
+    return sums
+
+
+def _blas_sums(a: Array, weight: Array) -> Array:
+    """a @ weight.T. BLAS always sees the same layout, so the operands' strides cannot change the order of the sum."""
+    sums = np.zeros((len(a), len(weight)), np.float32)
+    depth = min(max(a.shape[1], 1), TILE_DEPTH)
+    width = min(len(weight), CACHED_ELEMENTS // depth if len(a) <= FEW_ROWS else TILE_SIDE)
+    a_buffer = np.empty(len(a) * depth, np.float32)
+    weight_buffer = np.empty(width * depth, np.float32)
+    for inner in spans(a.shape[1], depth):
+        a_values = decode(a[:, inner], a_buffer)
+        for columns in spans(len(weight), width):
+            b_values = decode(weight[columns, inner], weight_buffer).T
+            if inner.start == 0:
+                np.matmul(a_values, b_values, out=sums[:, columns])
+            else:
+                sums[:, columns] += a_values @ b_values
+    return sums

@@ -1,0 +1,3 @@
+from fp8mm._cpu.formats import Array, Format
+
+def accumulate(a: Array, a_format: Format, b: Array, b_format: Format, sums: Array, promote: bool) -> None: ...

@@ -1,0 +1,132 @@
+"""The CPU backend below the argument checks: its tiling, rounding and memory."""
+
+import math
+import tracemalloc
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from fp8mm import _cpu
+
+E4M3, E5M2, BFLOAT16 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.bfloat16
+
+
+def multiply(a, b, scale_a=1.0, scale_b=1.0, bias=None, *, dtype=np.float32, activation=None, accumulation="accurate"):
+    out = np.full((a.shape[0], b.shape[1]), 77, dtype)
+    scales = np.broadcast_to(scale_a, out.shape[:1]), np.broadcast_to(scale_b, out.shape[1:])
+    _cpu.matmul(a, b, *scales, bias, out, activation=activation, accumulation=accumulation)
+    return out
+
+
+def integers(rng, *shape, dtype=E4M3):
+    return rng.integers(-3, 4, shape).astype(np.float32).astype(dtype)
+
+
+def saturating_codes(x, multiplier, dtype):
+    largest = float(ml_dtypes.finfo(dtype).max)
+    with np.errstate(all="ignore"):
+        x = x.astype(np.float32)
+        codes = np.clip(x * multiplier, -largest, largest).astype(dtype).view(np.uint8)
+    return np.where(np.isfinite(x), codes, 0x7F)
+
+
+@pytest.mark.parametrize("accumulation", ["accurate", "invariant"])
+@pytest.mark.parametrize("shape", [(1, 1, 1), (2049, 3, 5), (3, 2051, 9), (2, 131, 4099), (17, 5, 8200), (0, 3, 2)])
+def test_epilogue_steps_are_rounded_separately_across_tiles(shape, accumulation):
+    m, n, k = shape
+    rng = np.random.default_rng(0)
+    a, b = integers(rng, m, k), integers(rng, k, n, dtype=E5M2)
+    scale_a, scale_b, bias = rng.normal(size=m), rng.normal(size=n).astype(BFLOAT16), rng.normal(size=n)
+    sums = (a.astype(np.float64) @ b.astype(np.float64)).astype(np.float32)
+    expected = sums * scale_b.astype(np.float32) * scale_a.astype(np.float32)[:, None] + bias.astype(np.float32)
+    for dtype in (np.float32, np.float16, BFLOAT16):
+        result = multiply(a, b, scale_a, scale_b, bias, dtype=dtype, accumulation=accumulation)
+        assert result.tobytes() == expected.astype(dtype).tobytes()
+
+
+@pytest.mark.parametrize("m", [1, 40])
+def test_strides_do_not_change_the_bits(m):
+    rng = np.random.default_rng(1)
+    a, b = (np.exp(2 * rng.normal(size=shape)).astype(E5M2) for shape in ((m, 1003), (1003, 70)))
+    expected = multiply(a, b)
+    for relayout in (np.asfortranarray, lambda x: x[::-1, ::-1].copy()[::-1, ::-1], lambda x: x.repeat(2, 1)[:, ::2]):
+        assert multiply(relayout(a), relayout(b)).tobytes() == expected.tobytes()
+
+
+def test_empty_sum_is_not_scaled():
+    a, b = np.empty((2, 0), E4M3), np.empty((0, 3), E4M3)
+    assert multiply(a, b, -np.inf, np.nan).tobytes() == bytes(24)
+    assert multiply(a, b, np.nan, np.nan, np.array([-1.0, 0, 2]), activation="relu").tolist() == [[0, 0, 2]] * 2
+
+
+@pytest.mark.parametrize(
+    ("activation", "function"),
+    [
+        ("relu", lambda x: max(x, 0)),
+        ("gelu", lambda x: x * (1 + math.erf(x / math.sqrt(2))) / 2),
+        ("gelu_tanh", lambda x: x * (1 + math.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2),
+        ("silu", lambda x: x * (1 + math.tanh(x / 2)) / 2),
+    ],
+)
+def test_activations(activation, function):
+    x = np.array([*np.linspace(-12, 12, 97), -3e38, 3e38, np.inf, np.nan], np.float32)
+    result = multiply(np.ones((1, 1), E4M3), np.ones((1, len(x)), E4M3), scale_b=x, activation=activation)[0]
+    np.testing.assert_allclose(result[:-1], [function(float(value)) for value in x[:-1]], rtol=1e-5, atol=1e-12)
+    assert result.view(np.uint32)[-1] == 0x7FFFFFFF
+
+
+def test_groups_may_be_empty_and_leave_zero_rows():
+    rng = np.random.default_rng(2)
+    a, b, scale_b, bias = integers(rng, 9, 6), integers(rng, 3, 6, 4), rng.normal(size=(3, 4)), rng.normal(size=(3, 4))
+    scale_a, out = rng.normal(size=9), np.full((9, 4), np.nan, np.float32)
+    offsets = np.array([2, 2, 7], np.int32)
+    _cpu.grouped_matmul(a, b, scale_a, scale_b, bias, offsets, out, activation=None, accumulation="accurate")
+    for group, rows in ((0, slice(0, 2)), (2, slice(2, 7))):
+        assert np.array_equal(out[rows], multiply(a[rows], b[group], scale_a[rows], scale_b[group], bias[group]))
+    assert not out[7:].any()
+
+
+@pytest.mark.parametrize("dtype", [E4M3, E5M2])
+@pytest.mark.parametrize("source", [BFLOAT16, np.float16])
+@pytest.mark.parametrize("input_scale", [1.0, 0.37, -3e-3])
+def test_every_16_bit_value_is_encoded_as_ml_dtypes_does(dtype, source, input_scale):
+    x = np.arange(1 << 16, dtype=np.uint16).view(source)
+    data = np.empty(x.shape, dtype)
+    _cpu.quantize_static(x, data, input_scale)
+    assert np.array_equal(data.view(np.uint8), saturating_codes(x, np.float32(1) / np.float32(input_scale), dtype))
+
+
+@pytest.mark.parametrize("amax_limit", [np.inf, 1.5])
+@pytest.mark.parametrize("per_tensor", [False, True])
+@pytest.mark.parametrize("shape", [(7,), (2, 300_001), (3, 700, 400), (4, 0), (0, 4)])
+def test_quantize_and_dequantize_across_tiles(shape, per_tensor, amax_limit):
+    x = np.random.default_rng(3).normal(size=shape[::-1]).T
+    x[..., 1:2], x[..., 3:4] = np.nan, -np.inf
+    if x.ndim > 1:
+        x[:1] *= 1e-37
+    magnitudes = np.where(np.isfinite(x), abs(x), 0).astype(np.float32)
+    amax = magnitudes.max(axis=None if per_tensor else -1, initial=0)
+    amax = np.maximum(np.minimum(amax, np.float32(amax_limit)), np.float32(2**-100))
+    data, scale = np.empty(shape, E4M3), np.full(amax.shape, np.nan, np.float32)
+    _cpu.quantize(x, data, scale, amax_limit=amax_limit)
+    assert np.array_equal(scale, amax / np.float32(448))
+    assert np.array_equal(data.view(np.uint8), saturating_codes(x, (np.float32(448) / amax)[..., None], E4M3))
+
+    out = np.empty(shape, np.float16)
+    _cpu.dequantize(data, np.broadcast_to(scale[..., None], shape), out)
+    np.testing.assert_array_equal(out, (data.astype(np.float32) * scale[..., None]).astype(np.float16))
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1 << 26), (1, 1 << 13, 1 << 13)])
+def test_operands_are_never_decoded_whole(shape):
+    m, n, k = shape
+    a, b = np.broadcast_to(E4M3(1), (m, k)), np.broadcast_to(E4M3(1), (k, n))
+    tracemalloc.start()
+    try:
+        result = multiply(a, b)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (result == k).all()
+    assert peak < b.size
