@@ -1,0 +1,24 @@
+// The driver table as an array that the loader can walk.
+#pragma once
+
+#include "cuda_types.h"
+#include "driver_table.h"
+
+typedef struct {
+  const char* name;
+  int abi;
+  int required;
+  size_t offset;  // in DriverApi
+  void* absent;   // takes the place of a function that the driver lacks, so no caller checks for NULL
+} DriverEntry;
+
+enum { OPTIONAL, REQUIRED };
+
+#define DEFINE_ABSENT(name, abi, need, ...) \
+  static CUresult absent_##name(__VA_ARGS__) { return FUNCTION_MISSING; }
+DRIVER_FUNCTIONS(DEFINE_ABSENT)
+
+#define DEFINE_ENTRY(name, abi, need, ...) {#name, abi, need, offsetof(DriverApi, name), (void*)absent_##name},
+static const DriverEntry DRIVER_ENTRIES[] = {DRIVER_FUNCTIONS(DEFINE_ENTRY)};
+
+enum { DRIVER_ENTRY_COUNT = sizeof(DRIVER_ENTRIES) / sizeof(DriverEntry) };
