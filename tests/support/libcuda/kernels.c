@@ -1,0 +1,160 @@
+// Modules, tensor maps and launches: checked as the driver checks them, and recorded.
+#define _GNU_SOURCE
+#include <elf.h>
+
+#include "stand_in.h"
+
+enum { DEFAULT_SHARED_BYTES = 48 << 10, KEPT_LAUNCHES = 1024 };
+
+struct CUfunc_st {
+  char name[128];
+  int gpu;
+  unsigned shared_limit;
+  unsigned cluster_limit;
+  CUfunction next;
+};
+
+struct CUmod_st {
+  int gpu;
+  char* strings;
+  size_t string_bytes;
+  CUfunction functions;
+};
+
+// Mirrored by Launch in stand_in.py.
+typedef struct {
+  char kernel[128];
+  size_t stream;
+  unsigned gpu, grid[3], block[3], cluster, shared_bytes, dependent, captured;
+} Launch;
+
+static Launch launches[KEPT_LAUNCHES];
+static long launch_count;
+
+FUNCTION(cuModuleLoadData, 2000, CUmodule* module, const void* image) {
+  ENTER(UNSAFE);
+  const Elf64_Ehdr* header = image;
+  REQUIRE(!memcmp(image, ELFMAG, SELFMAG) && header->e_machine == EM_CUDA, CUDA_ERROR_INVALID_IMAGE);
+  const Elf64_Shdr* names = (const Elf64_Shdr*)((const char*)image + header->e_shoff) + header->e_shstrndx;
+  *module = create(MODULES, sizeof **module);
+  **module = (struct CUmod_st){current_gpu(), malloc(names->sh_size), names->sh_size};
+  memcpy((*module)->strings, (const char*)image + names->sh_offset, names->sh_size);
+  return CUDA_SUCCESS;
+}
+
+FUNCTION(cuModuleUnload, 2000, CUmodule module) {
+  ENTER_RELEASE(UNSAFE);
+  for (CUfunction function = module->functions, next; function; function = next) {
+    next = function->next;
+    free(function);
+  }
+  free(module->strings);
+  destroy(MODULES, module);
+  return outcome;
+}
+
+FUNCTION(cuModuleGetFunction, 2000, CUfunction* result, CUmodule module, const char* name) {
+  ENTER(UNSAFE);
+  char section[160];
+  snprintf(section, sizeof section, ".text.%s", name);
+  REQUIRE(memmem(module->strings, module->string_bytes, section, strlen(section) + 1), CUDA_ERROR_NOT_FOUND);
+  CUfunction function = malloc(sizeof *function);
+  *function = (struct CUfunc_st){"", module->gpu, DEFAULT_SHARED_BYTES, 8, module->functions};
+  snprintf(function->name, sizeof function->name, "%s", name);
+  *result = module->functions = function;
+  return CUDA_SUCCESS;
+}
+
+FUNCTION(cuFuncSetAttribute, 9000, CUfunction function, CUfunction_attribute attribute, int value) {
+  ENTER(CONTEXT);
+  if (attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) {
+    REQUIRE(0 <= value && value <= SHARED_BYTES_PER_BLOCK, CUDA_ERROR_INVALID_VALUE);
+    function->shared_limit = value;
+  }
+  if (attribute == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED) function->cluster_limit = value ? 16 : 8;
+  return CUDA_SUCCESS;
+}
+
+static CUresult read_launch(const CUlaunchConfig* config, CUfunction function, Launch* launch) {
+  REQUIRE(function && function->gpu == current_gpu(), CUDA_ERROR_INVALID_HANDLE);
+  *launch = (Launch){.stream = (size_t)config->hStream,
+                     .gpu = function->gpu,
+                     .grid = {config->gridDimX, config->gridDimY, config->gridDimZ},
+                     .block = {config->blockDimX, config->blockDimY, config->blockDimZ},
+                     .cluster = 1,
+                     .shared_bytes = config->sharedMemBytes,
+                     .captured = is_capturing(config->hStream)};
+  strcpy(launch->kernel, function->name);
+  unsigned threads = config->blockDimX * config->blockDimY * config->blockDimZ;
+  REQUIRE(1 <= threads && threads <= 1024 && config->sharedMemBytes <= function->shared_limit,
+          CUDA_ERROR_INVALID_VALUE);
+  REQUIRE(config->gridDimX - 1 < 0x7fffffffu && config->gridDimY - 1 < 65535 && config->gridDimZ - 1 < 65535,
+          CUDA_ERROR_INVALID_VALUE);
+  for (const CUlaunchAttribute* attribute = config->attrs; attribute < config->attrs + config->numAttrs; attribute++) {
+    if (attribute->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
+      launch->dependent = attribute->value.programmaticStreamSerializationAllowed;
+    if (attribute->id != CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) continue;
+    unsigned x = attribute->value.clusterDim.x, y = attribute->value.clusterDim.y, z = attribute->value.clusterDim.z;
+    launch->cluster = x * y * z;
+    REQUIRE(launch->cluster - 1 < function->cluster_limit, CUDA_ERROR_INVALID_CLUSTER_SIZE);
+    REQUIRE(config->gridDimX % x + config->gridDimY % y + config->gridDimZ % z == 0, CUDA_ERROR_INVALID_CLUSTER_SIZE);
+  }
+  return CUDA_SUCCESS;
+}
+
+// A cluster stays within one GPC. Here the SMs are spread over 8 of them, in pairs.
+FUNCTION(cuOccupancyMaxActiveClusters, 11070, int* count, CUfunction function, const CUlaunchConfig* config) {
+  ENTER(CONTEXT);
+  Launch launch;
+  TRY(read_launch(config, function, &launch));
+  int by_memory = (SHARED_BYTES_PER_BLOCK + 1024) / (launch.shared_bytes + 1024);
+  int by_threads = 2048 / (launch.block[0] * launch.block[1] * launch.block[2]);
+  int blocks_per_sm = by_memory < by_threads ? by_memory : by_threads;
+  *count = 0;
+  for (int gpc = 0; gpc < 8; gpc++) *count += (sm_count() / 2 + gpc) / 8 * 2 * blocks_per_sm / launch.cluster;
+  return CUDA_SUCCESS;
+}
+
+FUNCTION(cuLaunchKernelEx, 11060, const CUlaunchConfig* config, CUfunction function, void** parameters, void** extra) {
+  ENTER(CONTEXT);
+  TRY(check_stream(config->hStream));
+  TRY(read_launch(config, function, &launches[launch_count % KEPT_LAUNCHES]));
+  launch_count++;
+  return CUDA_SUCCESS;
+}
+
+// The map holds the arguments, in the layout that decode_tensor_map in stand_in.py reads.
+FUNCTION(cuTensorMapEncodeTiled, 12000, CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* address,
+         const cuuint64_t* shape, const cuuint64_t* strides, const cuuint32_t* box, const cuuint32_t* steps,
+         CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle, CUtensorMapL2promotion promotion,
+         CUtensorMapFloatOOBfill fill) {
+  ENTER(CONTEXT);
+  static const unsigned ELEMENT_BYTES[] = {1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4};
+  REQUIRE((size_t)map % 64 == 0 && (size_t)address % 16 == 0 && rank - 1 < 5 && type <= 12, CUDA_ERROR_INVALID_VALUE);
+  unsigned row_bytes = box[0] * ELEMENT_BYTES[type];
+  REQUIRE(interleave || (row_bytes % 16 == 0 && (!swizzle || row_bytes <= 16u << swizzle)), CUDA_ERROR_INVALID_VALUE);
+  struct {
+    cuuint64_t address, shape[5], strides[4];
+    uint16_t box[5], steps[5], type, rank, interleave, swizzle, promotion, fill;
+  } record = {(size_t)address, {0}, {0}, {0}, {0}, type, rank, interleave, swizzle, promotion, fill};
+  for (unsigned i = 0; i < rank; i++) {
+    REQUIRE(shape[i] - 1 < 1ull << 32 && box[i] - 1 < 256 && steps[i] - 1 < 8, CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(i == 0 || (strides[i - 1] % 16 == 0 && strides[i - 1] < 1ull << 40), CUDA_ERROR_INVALID_VALUE);
+    record.shape[i] = shape[i];
+    record.box[i] = box[i];
+    record.steps[i] = steps[i];
+    if (i) record.strides[i - 1] = strides[i - 1];
+  }
+  memset(map, 0, sizeof *map);
+  memcpy(map, &record, sizeof record);
+  return CUDA_SUCCESS;
+}
+
+// Takes the oldest launch not taken yet. Only the latest KEPT_LAUNCHES are kept.
+EXPORT bool stand_in_take_launch(Launch* launch) {
+  static long taken;
+  if (taken < launch_count - KEPT_LAUNCHES) taken = launch_count - KEPT_LAUNCHES;
+  if (taken == launch_count) return false;
+  *launch = launches[taken++ % KEPT_LAUNCHES];
+  return true;
+}
