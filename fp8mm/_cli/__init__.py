@@ -4,7 +4,9 @@ import argparse
 import importlib
 from collections.abc import Sequence
 
-COMMANDS: dict[str, str] = {}
+COMMANDS: dict[str, str] = {
+    "check-symbols": "Check that shared libraries neither need nor shadow the CUDA driver.",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

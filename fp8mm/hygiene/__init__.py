@@ -1,0 +1,85 @@
+"""Checks that shared libraries neither need nor shadow the CUDA driver, without loading them."""
+
+import os
+from collections.abc import Iterable
+from contextlib import ExitStack
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from fp8mm.hygiene._elf import CannotCheck, require_binutils
+from fp8mm.hygiene._graph import DependencyGraph
+from fp8mm.hygiene._report import Finding, Report, Uninspected
+from fp8mm.hygiene._rules import findings_in
+from fp8mm.hygiene._targets import Bundle, open_target
+
+__all__ = ["MAX_UNPACKED_BYTES", "Finding", "Report", "Uninspected", "check"]
+
+MAX_UNPACKED_BYTES = 8 * 2**30
+
+
+def check(
+    *targets: str | os.PathLike[str],
+    strict: bool = False,
+    allow: str | Iterable[str] = (),
+    max_unpacked_bytes: int = MAX_UNPACKED_BYTES,
+) -> Report:
+    """Looks for CUDA symbols and dependencies in shared libraries.
+
+    Args:
+        targets: Shared libraries, folders, wheels, or names of installed packages. By default, fp8mm itself.
+        strict: Also fail on runtime libraries (cudart, NVRTC, cuBLAS, ...), which are otherwise only noted.
+        allow: Glob patterns. A finding does not fail if one matches its symbol, its needed library or its file.
+        max_unpacked_bytes: A wheel that would unpack to more than this is refused.
+
+    Returns:
+        A report that is true only if everything could be checked and nothing fails. What could not be checked is
+        listed in its `errors`, not raised, so that one bad file hides no finding in another.
+    """
+    patterns = [allow] if isinstance(allow, str) else list(allow)
+    _validate(targets, patterns, max_unpacked_bytes)
+    report = Report(strict=strict)
+    try:
+        require_binutils()
+    except CannotCheck as error:
+        report.errors.append(str(error))
+        return report
+
+    for target in targets or (Path(__file__).parents[1],):
+        with ExitStack() as cleanup:
+            try:
+                bundles = open_target(target, max_unpacked_bytes, cleanup)
+            except (CannotCheck, OSError) as error:
+                report.errors.append(f"{os.fspath(target)}: {error}")
+                continue
+            for bundle in bundles:
+                _check_bundle(bundle, patterns, report)
+    return report
+
+
+def _validate(targets: Iterable[object], patterns: Iterable[object], max_unpacked_bytes: object) -> None:
+    for target in targets:
+        if not isinstance(target, str | os.PathLike):
+            raise TypeError(
+                f"each target must be a path or a package's name; got {target!r}. "
+                "Pass several as separate arguments: check(*paths)."
+            )
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"allow must hold glob patterns as strings, such as 'cuGL*'; got {pattern!r}.")
+    if not isinstance(max_unpacked_bytes, int):
+        raise TypeError(f"max_unpacked_bytes must be an int, such as 2**30; got {max_unpacked_bytes!r}.")
+
+
+def _check_bundle(bundle: Bundle, patterns: list[str], report: Report) -> None:
+    graph = DependencyGraph(bundle)
+    report.errors += graph.errors
+    report.uninspected += graph.uninspected
+    for library in graph.libraries:
+        report.libraries.append(library.label)
+        for finding in findings_in(library):
+            (report.allowed if _is_allowed(finding, patterns) else report.findings).append(finding)
+
+
+def _is_allowed(finding: Finding, patterns: list[str]) -> bool:
+    subjects = (finding.name, finding.file, os.path.basename(finding.file))
+    return any(fnmatchcase(subject, pattern) for subject in subjects for pattern in patterns)
