@@ -19,6 +19,7 @@ import struct
 import subprocess
 import sys
 import tempfile
+import traceback
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
@@ -92,6 +93,24 @@ def with_stand_in(**settings):
         return run_in_new_process
 
     return decorate
+
+
+def in_forked_child(function):
+    """What `function` returns in a fork of this process. An exception there fails an assertion here."""
+    reader, writer = os.pipe()
+    if (child := os.fork()) == 0:
+        try:
+            with open(writer, "wb") as pipe:
+                pickle.dump(function(), pipe)
+            os._exit(0)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+    os.close(writer)
+    with open(reader, "rb") as pipe:
+        result = pipe.read()
+    assert os.waitpid(child, 0)[1] == 0, "the forked child failed"
+    return pickle.loads(result)
 
 
 class Launch(ctypes.Structure):

@@ -76,7 +76,7 @@ static int driver_version(void) { return setting("STAND_IN_VERSION", 13000); }
 FUNCTION(cuGetProcAddress, 12000, const char* name, void** address, int version, cuuint64_t flags,
          CUdriverProcAddressQueryResult* result) {
   ENTER(NOTHING);
-  REQUIRE(version <= driver_version() && flags == CU_GET_PROC_ADDRESS_LEGACY_STREAM, CUDA_ERROR_INVALID_VALUE);
+  REQUIRE(version <= driver_version() && flags <= CU_GET_PROC_ADDRESS_LEGACY_STREAM, CUDA_ERROR_INVALID_VALUE);
   const Function* function = is_missing(name) ? NULL : find(name);
   int abi = function && function->abi <= version ? function->abi : 0;
   *address = abi ? function->address : NULL;

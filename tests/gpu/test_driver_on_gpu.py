@@ -1,0 +1,138 @@
+"""The driver layer on a real driver, with cuda-python as the independent witness."""
+
+import ctypes
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from fp8mm import _driver, _stream_memory, driver
+
+pytestmark = pytest.mark.gpu
+
+BUFFER_BYTES = 1 << 22
+
+
+def result_of(returned):
+    code, *values = returned
+    assert code == 0, code
+    return values[0] if values else None
+
+
+@pytest.fixture(scope="module")
+def ordinal():
+    return next(gpu.ordinal for gpu in _driver.gpus() if gpu.capability == (9, 0))
+
+
+@pytest.fixture
+def cuda(ordinal):
+    """cuda-python's driver module, with the GPU's primary context current."""
+    from cuda.bindings import driver as cuda
+
+    result_of(cuda.cuInit(0))
+    device = result_of(cuda.cuDeviceGet(ordinal))
+    result_of(cuda.cuCtxPushCurrent(result_of(cuda.cuDevicePrimaryCtxRetain(device))))
+    yield cuda
+    result_of(cuda.cuCtxPopCurrent())
+
+
+@pytest.fixture
+def buffer(cuda):
+    pointer = result_of(cuda.cuMemAlloc(BUFFER_BYTES))
+    yield int(pointer)
+    result_of(cuda.cuMemFree(pointer))
+
+
+def test_every_function_resolves_as_it_does_for_cuda_python(cuda):
+    assert driver.version() == result_of(cuda.cuDriverGetVersion())
+    entries = _driver.entries()
+    assert entries and [entry.name for entry in entries if not entry.resolved] == []
+    for entry in entries:
+        theirs = result_of(cuda.cuGetProcAddress(entry.name.encode(), 12000, 1))
+        assert driver.entry_point(entry.name, 12000) == int(theirs), entry.name
+
+
+@pytest.mark.parametrize("name", ["cuStreamWriteValue32", "cuStreamWaitValue32", "cuMemGetAddressRange"])
+def test_stream_memory_operations_resolve_to_their_current_abi(name):
+    assert driver.entry_point(name, 12000) == driver.entry_point(name, driver.version())
+
+
+def encode_with_cuda_python(cuda, address, dtype, shape, strides, box, options):
+    def in_bytes(enumeration, prefix, size):
+        return getattr(enumeration, f"CU_TENSOR_MAP_{prefix}{f'{size}B' if size else 'NONE'}")
+
+    promotion = options.get("l2_promotion")
+    tensor_map = result_of(
+        cuda.cuTensorMapEncodeTiled(
+            getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{dtype.upper()}"),
+            len(shape),
+            address,
+            [cuda.cuuint64_t(size) for size in shape],
+            # At rank 1 the driver reads no stride, but still wants an array.
+            [cuda.cuuint64_t(stride) for stride in strides or [0]],
+            [cuda.cuuint32_t(side) for side in box],
+            [cuda.cuuint32_t(step) for step in options.get("element_strides", [1] * len(shape))],
+            in_bytes(cuda.CUtensorMapInterleave, "INTERLEAVE_", options.get("interleave")),
+            in_bytes(cuda.CUtensorMapSwizzle, "SWIZZLE_", options.get("swizzle")),
+            in_bytes(cuda.CUtensorMapL2promotion, "L2_PROMOTION_L2_" if promotion else "L2_PROMOTION_", promotion),
+            cuda.CUtensorMapFloatOOBfill(int(options.get("oob_fill") == "nan")),
+        )
+    )
+    return ctypes.string_at(tensor_map.getPtr(), 128)
+
+
+DTYPES = "uint8 uint16 uint32 int32 uint64 int64 float16 float32 float64 bfloat16 float32_ftz tfloat32 tfloat32_ftz"
+LAYOUTS = [
+    *[(dtype, (100, 30), (1024,), (16, 8), {}) for dtype in DTYPES.split()],
+    ("uint8", (4096, 512), (4096,), (128, 256), {"swizzle": 128, "l2_promotion": 256}),
+    ("bfloat16", (3420, 17), (6848,), (32, 64), {"swizzle": 64, "l2_promotion": 128, "oob_fill": "nan"}),
+    ("float32", (1000,), (), (8,), {"l2_promotion": 64}),
+    ("uint8", (32, 5, 4, 3, 2), (32, 160, 640, 1920), (32, 4, 2, 2, 1), {"element_strides": (1, 2, 1, 1, 1)}),
+    ("float16", (8, 16, 16), (128, 2048), (8, 4, 4), {"interleave": 16}),
+    ("float16", (16, 16, 16), (512, 8192), (16, 4, 4), {"interleave": 32, "swizzle": 32}),
+]
+
+
+@pytest.mark.parametrize(("dtype", "shape", "strides", "box", "options"), LAYOUTS)
+def test_descriptors_equal_cuda_python_s(cuda, buffer, dtype, shape, strides, box, options):
+    ours = bytes(driver.encode_tiled(buffer, dtype, shape, strides, box, **options))
+    assert any(ours)
+    assert ours == encode_with_cuda_python(cuda, buffer, dtype, shape, strides, box, options)
+
+
+def test_a_new_thread_can_encode_and_is_left_without_a_context(cuda, buffer):
+    def encode():
+        tensor_map = driver.encode_tiled(buffer, "uint8", (256, 64), (256,), (128, 8))
+        return bytes(tensor_map), int(result_of(cuda.cuCtxGetCurrent()))
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(encode).result() == (encode()[0], 0)
+
+
+def test_stream_memory_operations_round_trip(cuda, ordinal):
+    before = int(result_of(cuda.cuCtxGetCurrent()))
+    _stream_memory.round_trip(ordinal)
+    assert int(result_of(cuda.cuCtxGetCurrent())) == before
+
+
+def test_a_stream_waits_for_the_value_and_then_writes(cuda):
+    signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_uint64, ctypes.c_uint32, ctypes.c_uint)
+    wait, write = (signature(driver.entry_point(f"cuStream{verb}Value32", 12000)) for verb in ("Wait", "Write"))
+    # The host opens the gate: a second stream could be queued behind the waiting one.
+    host = result_of(cuda.cuMemHostAlloc(8, cuda.CU_MEMHOSTALLOC_DEVICEMAP))
+    words = (ctypes.c_uint32 * 2).from_address(int(host))
+    words[:] = 0, 0
+    gate = int(result_of(cuda.cuMemHostGetDevicePointer(host, 0)))
+    stream = result_of(cuda.cuStreamCreate(1))
+    try:
+        assert wait(int(stream), gate, 7, 1) == 0
+        assert write(int(stream), gate + 4, 42, 0) == 0
+        time.sleep(0.02)
+        assert cuda.cuStreamQuery(stream)[0] == cuda.CUresult.CUDA_ERROR_NOT_READY
+        assert words[1] == 0
+    finally:
+        words[0] = 7
+    result_of(cuda.cuStreamSynchronize(stream))
+    assert words[1] == 42
+    result_of(cuda.cuStreamDestroy(stream))
+    result_of(cuda.cuMemFreeHost(host))
