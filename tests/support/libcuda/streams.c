@@ -86,6 +86,11 @@ FUNCTION(cuEventRecord, 2000, CUevent event, CUstream stream) {
   return check_stream(stream);
 }
 
+FUNCTION(cuEventQuery, 2000, CUevent event) {
+  ENTER(UNSAFE);
+  return CUDA_SUCCESS;
+}
+
 FUNCTION(cuEventSynchronize, 2000, CUevent event) {
   ENTER(UNSAFE);
   return CUDA_SUCCESS;
