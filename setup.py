@@ -11,7 +11,19 @@ from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
+# An isolated build does not put the source folder on the path.
+sys.path.insert(0, str(Path(__file__).parent))
+
+from kernels.build import build as build_kernels
+
 JOBS = len(os.sched_getaffinity(0))
+
+
+class BuildWithKernels(build_ext):  # type: ignore[misc]
+    def run(self) -> None:
+        package = Path("fp8mm") if self.inplace or self.editable_mode else Path(self.build_lib, "fp8mm")
+        build_kernels(package / "_cubins", cache=Path("build", "kernel-cache"))
+        super().run()
 
 
 def extension(source: Path) -> Extension:
@@ -31,8 +43,9 @@ setup(
     ext_modules=cythonize(
         [extension(source) for source in sorted(Path("fp8mm").rglob("*.pyx"))],
         build_dir="build/cython",
+        nthreads=JOBS,
         compiler_directives={"language_level": 3, "boundscheck": False, "cdivision": True},
     ),
-    cmdclass={"build_ext": build_ext},
+    cmdclass={"build_ext": BuildWithKernels},
     options={"build_ext": {"parallel": JOBS}, "bdist_wheel": {"py_limited_api": "cp311"}},
 )

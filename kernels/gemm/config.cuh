@@ -1,0 +1,59 @@
+// A variant's compile-time shape, and all that follows from it.
+#pragma once
+
+#include "params.h"
+#include "ptx/wgmma.cuh"
+
+namespace gemm {
+
+enum class Schedule {
+  kCooperative,  // the warpgroups share each tile
+  kPingPong,     // two warpgroups take alternate tiles, so one's epilogue hides behind the other's mainloop
+  kSkinny,       // b takes the MMA's 64-row side, so that a few rows of a waste nothing
+};
+
+enum class Summation {
+  kFast,        // the tensor cores carry the sum through all of K
+  kPromoted,    // each block of K is added to a float32 total
+  kOverlapped,  // the same additions, made while the next block is multiplied
+};
+
+// "Rows" and "columns" are the MMA's: M and N, or N and M under the skinny schedule.
+template <Schedule Kind, Summation Sum, int TileM, int TileN, int WarpgroupsDown, int WarpgroupsAcross, int MmaColumns,
+          int BlocksPerSm>
+struct Config {
+  static constexpr bool kSwapped = Kind == Schedule::kSkinny, kPingPong = Kind == Schedule::kPingPong;
+  static constexpr Summation kSummation = Sum;
+  static constexpr int kTileM = TileM, kTileN = TileN, kBlocksPerSm = BlocksPerSm;
+
+  static constexpr int kWarpgroupsAcross = WarpgroupsAcross;
+  static constexpr int kWarpgroupRows = (kSwapped ? TileN : TileM) / WarpgroupsDown;
+  static constexpr int kWarpgroupColumns = (kSwapped ? TileM : TileN) / WarpgroupsAcross;
+  static constexpr int kMmaColumns = MmaColumns;
+  static constexpr int kRowBlocks = kWarpgroupRows / ptx::kMmaRows, kColumnBlocks = kWarpgroupColumns / MmaColumns;
+  static_assert(kRowBlocks * ptx::kMmaRows == kWarpgroupRows && kColumnBlocks * MmaColumns == kWarpgroupColumns);
+
+  // sums[block][4 * i + 2 * h + e] is row 64 * block + 16 * warp + 8 * h + lane / 4, column 8 * i + 2 * (lane % 4) + e.
+  using Sums = float[kRowBlocks][kWarpgroupColumns / 2];
+
+  static constexpr int kTileWarps = 4 * WarpgroupsDown * WarpgroupsAcross;
+  static constexpr int kTeams = kPingPong ? 2 : 1;
+  static constexpr int kConsumerWarps = kTileWarps * kTeams;
+  static constexpr int kProducerWarp = kConsumerWarps, kFactorWarp = kConsumerWarps + 1;
+
+  // Registers move between whole warpgroups, so a block that trades them carries two idle warps.
+  static constexpr bool kTradesRegisters = BlocksPerSm == 1;
+  static constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
+  static constexpr int kThreads = 32 * (kConsumerWarps + (kTradesRegisters ? 4 : 2));
+  static_assert(!kTradesRegisters || kConsumerWarps == 8);
+
+  static constexpr int kABytes = TileM * BLOCK_K, kStageBytes = kABytes + TileN * BLOCK_K;
+  static constexpr int kWarpSumBytes = 32 * sizeof(Sums);
+  static constexpr int kTailColumns = kSwapped ? 0 : kWarpgroupColumns % SLAB_COLUMNS;
+
+  // Where the warpgroup of the tile's warp `warp` starts.
+  static DEVICE int first_row(int warp) { return warp / 4 / WarpgroupsAcross * kWarpgroupRows; }
+  static DEVICE int first_column(int warp) { return warp / 4 % WarpgroupsAcross * kWarpgroupColumns; }
+};
+
+}  // namespace gemm

@@ -1,0 +1,66 @@
+// The factor warp: brings each tile's scales and bias into shared memory as float32, during the mainloop.
+#pragma once
+
+#include "floats.cuh"
+#include "gemm/storage.cuh"
+#include "ptx/dependent_launch.cuh"
+
+namespace gemm {
+
+// `Count` consecutive values of a factor, spread over the warp. Those at or past `end` are zero, and are not read.
+template <int Count>
+class FactorRun {
+ public:
+  DEVICE FactorRun(const FactorParams& factor, int group, int first, int end) : dtype_(factor.dtype) {
+    const int index = first + ptx::lane_index();
+    const char* address = factor.data + group * factor.group_stride + index * factor.stride;
+    UNROLL
+    for (int i = 0; i < kPerLane; ++i, address += 32 * factor.stride) {
+      bits_[i] = 0;
+      if (index + 32 * i < end)
+        bits_[i] = factor.data ? load_float_bits(address, dtype_) : __float_as_uint(factor.value);
+    }
+  }
+
+  DEVICE void warp_store(float (&values)[Count]) const {
+    UNROLL
+    for (int i = 0; i < kPerLane; ++i) {
+      const int index = 32 * i + ptx::lane_index();
+      if (index < Count) values[index] = widen(bits_[i], dtype_);
+    }
+  }
+
+ private:
+  static constexpr int kPerLane = ceil_div(Count, 32);
+  u32 bits_[kPerLane];
+  DType dtype_;
+};
+
+template <class Config>
+DEVICE void warp_load_factors(const GemmParams& params, Storage<Config>& storage) {
+  Pipeline announcements(storage.announcement_barriers);
+  Pipeline slots(storage.factor_barriers);
+  ptx::wait_for_previous_kernel();
+  for (;; announcements.advance(), slots.advance()) {
+    announcements.wait_full();
+    const Tile& tile = storage.announcements[announcements.stage()];
+    if (tile.k_blocks == Tile::kNone) return;
+
+    const bool is_zero = tile.group == params.groups;
+    const int row_end = is_zero ? 0 : tile.row_end, column_end = is_zero ? 0 : params.n;
+    const FactorRun<Config::kTileM> scale_a(params.scale_a, tile.group, tile.m, row_end);
+    const FactorRun<Config::kTileN> scale_b(params.scale_b, tile.group, tile.n, column_end);
+    const FactorRun<Config::kTileN> bias(params.bias, tile.group, tile.n, column_end);
+
+    slots.wait_empty();
+    TileFactors<Config>& factors = storage.factors[slots.stage()];
+    scale_a.warp_store(factors.scale_a);
+    scale_b.warp_store(factors.scale_b);
+    bias.warp_store(factors.bias);
+    if (ptx::lane_index() == 0) factors.tile = tile;
+    slots.warp_commit();
+    announcements.warp_release();
+  }
+}
+
+}  // namespace gemm

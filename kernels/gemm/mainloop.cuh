@@ -1,0 +1,141 @@
+// The consumers' mainloop: multiplies a tile's stages as they arrive, and hands them back.
+#pragma once
+
+#include "gemm/config.cuh"
+#include "gemm/storage.cuh"
+
+namespace gemm {
+
+template <class Config>
+class Mainloop {
+ public:
+  using Sums = typename Config::Sums;
+
+  DEVICE Mainloop(const GemmParams& params, Storage<Config>& storage, const ClusterPlace& place, int tile_warp)
+      : operands_(storage.operand_barriers, params.stages),
+        rows_(storage.first_stage(params) + kRowsOffset + Config::first_row(tile_warp) * BLOCK_K),
+        columns_(storage.first_stage(params) + kColumnsOffset + Config::first_column(tile_warp) * BLOCK_K) {
+    // Every block of the plane writes into our stages, so lane i releases them to block i.
+    is_releaser_ = ptx::lane_index() < place.plane_size;
+    const u32 barrier = operands_.empty_barrier();
+    to_peer_ = ptx::address_in_block(barrier, place.first_rank + (is_releaser_ ? ptx::lane_index() : 0)) - barrier;
+  }
+
+  // `on_issued` runs once the tile's last MMA is under way.
+  template <class Callback>
+  DEVICE void warpgroup_multiply(Sums& sums, int k_blocks, Callback on_issued) {
+    UNROLL
+    for (auto& block : sums) {
+      UNROLL
+      for (float& sum : block) sum = 0;
+    }
+    if constexpr (Config::kSummation == Summation::kFast) {
+      multiply_unpromoted(sums, k_blocks, on_issued);
+    } else {
+      if constexpr (Config::kSummation == Summation::kOverlapped) {
+        ROLLED
+        for (; k_blocks >= kOverlapRun; k_blocks -= kOverlapRun) multiply_overlapped(sums);
+      }
+      ROLLED
+      for (; k_blocks > 0; --k_blocks) multiply_promoted(sums);
+      on_issued();
+    }
+  }
+
+  DEVICE void skip(int k_blocks) { operands_.skip(k_blocks); }
+
+ private:
+  using Partial = float[Config::kMmaColumns / 2];
+  static constexpr int kRowsOffset = Config::kSwapped ? Config::kABytes : 0;
+  static constexpr int kColumnsOffset = Config::kSwapped ? 0 : Config::kABytes;
+  static constexpr int kPartials = Config::kRowBlocks * Config::kColumnBlocks;
+  // A partial sum in flight across a loop's edge makes the compiler serialize every MMA, so overlap comes in runs.
+  static constexpr int kOverlapRun = 4;
+
+  DEVICE void release(u32 empty_barrier) const {
+    if (is_releaser_) ptx::barrier_arrive_in_cluster(empty_barrier + to_peer_);
+  }
+
+  DEVICE void issue(Partial& target, int index, bool add) const {
+    const u32 stage = operands_.stage() * Config::kStageBytes;
+    const int row = index / Config::kColumnBlocks * ptx::kMmaRows;
+    const int column = index % Config::kColumnBlocks * Config::kMmaColumns;
+    ptx::warpgroup_mma_block(target, rows_ + stage + row * BLOCK_K, columns_ + stage + column * BLOCK_K, add);
+  }
+
+  DEVICE void start_partial(Partial& partial, int index) const {
+    ptx::pin_registers(partial);
+    ptx::warpgroup_fence();
+    issue(partial, index, false);
+    ptx::warpgroup_commit();
+  }
+
+  template <int Pending>
+  DEVICE void promote(Sums& sums, Partial& partial, int index, u32 empty_barrier) const {
+    ptx::warpgroup_wait<Pending>();
+    ptx::pin_registers(partial);
+    if (index == kPartials - 1) release(empty_barrier);
+    float* total = &sums[index / Config::kColumnBlocks][index % Config::kColumnBlocks * Config::kMmaColumns / 2];
+    UNROLL
+    for (int i = 0; i < Config::kMmaColumns / 2; ++i) total[i] += partial[i];
+  }
+
+  // The tensor cores work for the other warpgroup while this one adds.
+  DEVICE void multiply_promoted(Sums& sums) {
+    Partial partial;
+    operands_.wait_full();
+    UNROLL
+    for (int index = 0; index < kPartials; ++index) {
+      start_partial(partial, index);
+      promote<0>(sums, partial, index, operands_.empty_barrier());
+    }
+    operands_.advance();
+  }
+
+  DEVICE void multiply_overlapped(Sums& sums) {
+    constexpr int kSteps = kOverlapRun * kPartials;
+    Partial partials[2];
+    u32 previous = 0;
+    UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      const int index = step % kPartials;
+      if (index == 0) operands_.wait_full();
+      start_partial(partials[step % 2], index);
+      if (step > 0) promote<1>(sums, partials[(step - 1) % 2], (step - 1) % kPartials, previous);
+      previous = operands_.empty_barrier();
+      if (index == kPartials - 1) operands_.advance();
+    }
+    promote<0>(sums, partials[(kSteps - 1) % 2], kPartials - 1, previous);
+  }
+
+  template <class Callback>
+  DEVICE void multiply_unpromoted(Sums& sums, int k_blocks, Callback on_issued) {
+    static_assert(Config::kColumnBlocks == 1);
+    UNROLL
+    for (auto& block : sums) ptx::pin_registers(block);
+    u32 previous = 0;
+    ROLLED
+    for (int block = 0; block < k_blocks; ++block, operands_.advance()) {
+      operands_.wait_full();
+      ptx::warpgroup_fence();
+      UNROLL
+      for (int index = 0; index < kPartials; ++index) issue(sums[index], index, true);
+      ptx::warpgroup_commit();
+      ptx::warpgroup_wait<1>();
+      if (block > 0) release(previous);
+      previous = operands_.empty_barrier();
+    }
+    on_issued();
+    ptx::warpgroup_wait<0>();
+    UNROLL
+    for (auto& block : sums) ptx::pin_registers(block);
+    if (k_blocks > 0) release(previous);
+  }
+
+  Pipeline<MAX_STAGES> operands_;
+  ptx::MatrixDescriptor rows_, columns_;
+  u32 to_peer_;
+  bool is_releaser_;
+};
+
+}  // namespace gemm

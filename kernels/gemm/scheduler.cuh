@@ -1,0 +1,122 @@
+// Which tiles a block computes, for dense, batched and grouped problems.
+#pragma once
+
+#include "params.h"
+#include "ptx/cluster.cuh"
+
+namespace gemm {
+
+// A cluster is split_k planes of blocks. The blocks of a plane share operands; the planes share K.
+struct ClusterPlace {
+  int m, n, plane, plane_size, first_rank;
+
+  DEVICE explicit ClusterPlace(const GemmParams& params) {
+    const int rank = ptx::cluster_rank(), log_plane_size = params.log_cluster_m + params.log_cluster_n;
+    plane = rank >> log_plane_size;
+    plane_size = 1 << log_plane_size;
+    first_rank = plane << log_plane_size;
+    n = (rank - first_rank) >> params.log_cluster_m;
+    m = rank & ((1 << params.log_cluster_m) - 1);
+  }
+};
+
+struct Tile {
+  static constexpr int kNone = -1;
+
+  int m, n;
+  int row_end;  // of the tile's group
+  int group;    // params.groups for the rows past the last offset, which are zero
+  int first_block;
+  int k_blocks;  // kNone once the work is done
+};
+
+template <class Config>
+class Scheduler {
+ public:
+  DEVICE Scheduler(const GemmParams& params, const ClusterPlace& place) : params_(params), place_(place) {}
+
+  DEVICE Tile warp_next() {
+    const Tile tile = params_.offsets ? warp_grouped_tile() : uniform_tile();
+    index_ += params_.clusters;
+    return tile;
+  }
+
+  // Whether warp_next has returned its last tile. With offsets that is not known in advance.
+  DEVICE bool is_drained() const { return !params_.offsets && index_ >= tiles_per_group() * params_.groups; }
+
+  // Reads no memory, so it may run before the previous kernel has finished.
+  DEVICE Tile uniform_tile() const {
+    if (is_drained()) return {.k_blocks = Tile::kNone};
+    const u32 group = params_.groups > 1 ? index_ / tiles_per_group() : 0;
+    return locate(index_ - group * tiles_per_group(), params_.cluster_tiles_m, group, 0, params_.m);
+  }
+
+ private:
+  DEVICE u32 tiles_per_group() const { return params_.cluster_tiles_m * params_.cluster_tiles_n; }
+
+  // Bands of M are swept along N, back and forth, so that concurrent tiles and the next band find operands in L2.
+  DEVICE Tile locate(u32 index, u32 tiles_m, int group, int row_begin, int row_end) const {
+    const u32 tiles_n = params_.cluster_tiles_n, band_height = params_.band;
+    const u32 band = tiles_m > band_height ? index / (band_height * tiles_n) : 0;
+    const u32 top = band * band_height, height = min(band_height, tiles_m - top), in_band = index - top * tiles_n;
+    const u32 across = height > 1 ? in_band / height : in_band;
+    const int i = top + in_band - across * height, j = band % 2 ? tiles_n - 1 - across : across;
+
+    Tile tile{.m = row_begin + ((i << params_.log_cluster_m) + place_.m) * Config::kTileM,
+              .n = ((j << params_.log_cluster_n) + place_.n) * Config::kTileN,
+              .row_end = row_end,
+              .group = group,
+              .first_block = place_.plane * params_.k_blocks_per_plane + min(place_.plane, params_.longer_planes),
+              .k_blocks = params_.k_blocks_per_plane + (place_.plane < params_.longer_planes)};
+    if (group == params_.groups) tile.k_blocks = 0;
+    return tile;
+  }
+
+  DEVICE Tile warp_grouped_tile() {
+    u32 later_groups;
+    while (!(later_groups = __ballot_sync(kAllLanes, index_ < tile_end_))) {
+      if (next_group_ > params_.groups) return {.k_blocks = Tile::kNone};
+      warp_read_groups();
+    }
+    const int lane = __ffs(later_groups) - 1;
+    const int row_begin = __shfl_sync(kAllLanes, row_begin_, lane), row_end = __shfl_sync(kAllLanes, row_end_, lane);
+    const u32 tiles_m = cluster_tiles_in(row_end - row_begin);
+    const u32 first_tile = __shfl_sync(kAllLanes, tile_end_, lane) - tiles_m * params_.cluster_tiles_n;
+    return locate(index_ - first_tile, tiles_m, next_group_ - 32 + lane, row_begin, row_end);
+  }
+
+  DEVICE u32 cluster_tiles_in(int rows) const {
+    return (ceil_div(rows, Config::kTileM) + (1 << params_.log_cluster_m) - 1) >> params_.log_cluster_m;
+  }
+
+  // Each lane takes one of the next 32 groups. Offsets are clamped to M and to their running maximum.
+  DEVICE void warp_read_groups() {
+    const int lane = ptx::lane_index(), group = next_group_ + lane;
+    const int earlier_rows = __shfl_sync(kAllLanes, row_end_, 31);
+    const u32 earlier_tiles = __shfl_sync(kAllLanes, tile_end_, 31);
+
+    row_end_ = group < params_.groups ? params_.offsets[group * params_.offsets_stride] : params_.m;
+    row_end_ = max(min(row_end_, params_.m), earlier_rows);
+    UNROLL
+    for (int step = 1; step < 32; step *= 2) row_end_ = max(row_end_, __shfl_up_sync(kAllLanes, row_end_, step));
+    row_begin_ = __shfl_up_sync(kAllLanes, row_end_, 1);
+    if (lane == 0) row_begin_ = earlier_rows;
+
+    tile_end_ = cluster_tiles_in(row_end_ - row_begin_) * params_.cluster_tiles_n;
+    UNROLL
+    for (int step = 1; step < 32; step *= 2) {
+      const u32 below = __shfl_up_sync(kAllLanes, tile_end_, step);
+      if (lane >= step) tile_end_ += below;
+    }
+    tile_end_ += earlier_tiles;
+    next_group_ += 32;
+  }
+
+  const GemmParams& params_;
+  const ClusterPlace& place_;
+  u32 index_ = ptx::cluster_index();
+  int next_group_ = 0, row_begin_ = 0, row_end_ = 0;
+  u32 tile_end_ = 0;
+};
+
+}  // namespace gemm

@@ -1,0 +1,56 @@
+// A block's shared memory: this header, then the warp buffers, then the stages. The host sizes the last two.
+#pragma once
+
+#include "gemm/pipeline.cuh"
+#include "gemm/scheduler.cuh"
+
+namespace gemm {
+
+constexpr int kAnnouncements = 4;
+
+// What the epilogue needs to know about one tile.
+template <class Config>
+struct alignas(16) TileFactors {
+  float scale_a[Config::kTileM], scale_b[Config::kTileN], bias[Config::kTileN];
+  Tile tile;
+};
+
+// The alignment is the swizzle's period, which the buffers and stages after it need.
+template <class Config>
+struct alignas(SWIZZLE_ROWS* BLOCK_K) Storage {
+  TileFactors<Config> factors[Config::kTeams];
+  Tile announcements[kAnnouncements];
+
+  PipelineBarriers<MAX_STAGES> operand_barriers;
+  PipelineBarriers<kAnnouncements> announcement_barriers;
+  PipelineBarriers<Config::kTeams> factor_barriers;
+  PipelineBarriers<1> turn_barriers;
+  u64 inbox_barriers[Config::kTileWarps];
+
+  // Barriers are initialized one at a time whichever lanes ask, and every block waits for it, so two warps share the
+  // work.
+  DEVICE void init_barriers(int warp, const ClusterPlace& place) {
+    if (warp > 1 || !ptx::warp_elect()) return;
+    if (warp == 0) {
+      operand_barriers.init(1, Config::kTileWarps * place.plane_size);
+    } else {
+      announcement_barriers.init(1, Config::kConsumerWarps + 1);
+      factor_barriers.init(1, Config::kTileWarps);
+      if constexpr (Config::kPingPong) turn_barriers.init(Config::kTileWarps, Config::kTileWarps);
+      UNROLL
+      for (u64& barrier : inbox_barriers) ptx::barrier_init(ptx::shared_address(&barrier), 1);
+    }
+    ptx::barrier_publish_init();
+  }
+
+  // A warp's own memory: first the inbox of a split sum, then the staging of its results.
+  DEVICE char* warp_buffer(const GemmParams& params, int index) {
+    return reinterpret_cast<char*>(this + 1) + index * params.warp_buffer_bytes;
+  }
+
+  DEVICE u32 first_stage(const GemmParams& params) {
+    return ptx::shared_address(warp_buffer(params, params.warp_buffers));
+  }
+};
+
+}  // namespace gemm

@@ -1,0 +1,39 @@
+// Shared-memory barriers (mbarrier), named by their shared-memory address.
+#pragma once
+
+#include "ptx/common.cuh"
+
+namespace ptx {
+
+DEVICE void barrier_init(u32 barrier, u32 arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+DEVICE void barrier_publish_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+DEVICE void barrier_arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+DEVICE void barrier_arrive_in_cluster(u32 cluster_barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(cluster_barrier) : "memory");
+}
+
+DEVICE void barrier_arrive_expecting(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+DEVICE void barrier_wait(u32 barrier, u32 parity) {
+  asm volatile("{.reg .pred p; retry: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra retry;}"
+               :
+               : "r"(barrier), "r"(parity)
+               : "memory");
+}
+
+// One arrival on behalf of all of the warp's earlier accesses.
+DEVICE void warp_barrier_arrive(u32 barrier) {
+  __syncwarp();
+  if (lane_index() == 0) barrier_arrive(barrier);
+}
+
+}  // namespace ptx

@@ -1,0 +1,15 @@
+// Programmatic dependent launch: a kernel may start while the one before it still runs.
+#pragma once
+
+#include "ptx/common.cuh"
+
+namespace ptx {
+
+// No global memory may be read or written before this, and no pointer may be __restrict__:
+// the compiler could hoist its loads above the wait.
+DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// Call only after the wait, so that at most two kernels of a stream are in flight.
+DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+
+}  // namespace ptx

@@ -1,0 +1,59 @@
+// The tensor memory accelerator, on three-dimensional maps. One thread issues each operation.
+#pragma once
+
+#include "params.h"
+#include "ptx/common.cuh"
+
+namespace ptx {
+
+struct Box {
+  int column, row, group;
+};
+
+DEVICE void tma_prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
+DEVICE void tma_prefetch_to_l2(const TensorMap& map, Box box) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+               :
+               : "l"(&map), "r"(box.column), "r"(box.row), "r"(box.group)
+               : "memory");
+}
+
+DEVICE void tma_load(u32 target, const TensorMap& map, Box box, u32 barrier, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+      :
+      : "r"(target), "l"(&map), "r"(box.column), "r"(box.row), "r"(box.group), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
+// Writes to the same address, and signals the same barrier, in every block of `ranks`.
+DEVICE void tma_multicast(u32 target, const TensorMap& map, Box box, u32 barrier, u16 ranks, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
+      :
+      : "r"(target), "l"(&map), "r"(box.column), "r"(box.row), "r"(box.group), "r"(barrier), "h"(ranks), "l"(policy)
+      : "memory");
+}
+
+// Each thread that wrote the source of a store calls this before the store is issued.
+DEVICE void tma_store_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void tma_store(const TensorMap& map, Box box, u32 source, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;"
+      "cp.async.bulk.commit_group;"
+      :
+      : "l"(&map), "r"(box.column), "r"(box.row), "r"(box.group), "r"(source), "l"(policy)
+      : "memory");
+}
+
+// Returns once all but the thread's latest `Pending` stores have read their source.
+template <int Pending>
+DEVICE void tma_store_wait() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
+}
+
+}  // namespace ptx

@@ -1,0 +1,72 @@
+"""The one list of GEMM variants. Clusters, stages and the split of K are chosen at run time, so they are not here."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+Schedule = Literal["cooperative", "pingpong", "skinny"]
+Summation = Literal["fast", "promoted", "overlapped"]
+Format = Literal["e4m3", "e5m2"]
+
+
+@dataclass(frozen=True)
+class Variant:
+    schedule: Schedule
+    summation: Summation
+    tile_m: int
+    tile_n: int
+    warpgroups_down: int
+    warpgroups_across: int
+    mma_columns: int
+    blocks_per_sm: int
+    a_format: Format = "e4m3"
+    b_format: Format = "e4m3"
+
+    @property
+    def name(self) -> str:
+        return f"{self.schedule}_{self.tile_m}x{self.tile_n}_{self.summation}_{self.a_format}_{self.b_format}"
+
+
+def cooperative(tile_m: int, tile_n: int, summation: Summation = "promoted") -> Variant:
+    """Two warpgroups, one above the other where each can have whole 64-row blocks, else side by side."""
+    down, across = (2, 1) if tile_m % 128 == 0 else (1, 2)
+    columns = tile_n // across
+    # A total and a partial sum wider than this do not fit in the registers together.
+    mma_columns = columns // 2 if summation != "fast" and columns > 192 else columns
+    return Variant("cooperative", summation, tile_m, tile_n, down, across, mma_columns, blocks_per_sm=1)
+
+
+def pingpong(tile_m: int, tile_n: int) -> Variant:
+    return Variant("pingpong", "fast", tile_m, tile_n, 1, 1, tile_n, blocks_per_sm=1)
+
+
+def skinny(tile_m: int, tile_n: int, summation: Summation = "promoted") -> Variant:
+    """Small enough for two blocks on an SM, so that the next kernel can start beside this one."""
+    return Variant("skinny", summation, tile_m, tile_n, tile_n // 64, 1, tile_m, blocks_per_sm=2)
+
+
+E4M3_VARIANTS = [
+    *(skinny(tile_m, 64) for tile_m in (8, 16, 32, 48, 64, 96, 128)),
+    *(skinny(tile_m, 64, "overlapped") for tile_m in (8, 16, 64)),
+    *(skinny(tile_m, 128) for tile_m in (16, 32, 64)),
+    *(cooperative(64, tile_n) for tile_n in (128, 256)),
+    *(cooperative(128, tile_n) for tile_n in (48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256)),
+    *(cooperative(128, tile_n, "overlapped") for tile_n in (48, 64, 80, 96, 112, 128)),
+    *(cooperative(192, tile_n) for tile_n in (128, 160, 192)),
+    *(cooperative(256, tile_n) for tile_n in (48, 64, 80, 96, 112, 128)),
+    *(cooperative(256, tile_n, "overlapped") for tile_n in (64, 80, 96)),
+    *(cooperative(128, tile_n, "fast") for tile_n in (128, 160, 192, 224, 256)),
+    *(cooperative(256, tile_n, "fast") for tile_n in (80, 112, 128, 160, 192)),
+    *(pingpong(128, tile_n) for tile_n in (112, 128, 160, 192)),
+]
+
+# The rarer pairings get one variant for each regime.
+MIXED_SHAPES = [
+    skinny(16, 64),
+    skinny(64, 64),
+    cooperative(128, 128),
+    cooperative(256, 128),
+    cooperative(256, 128, "fast"),
+]
+MIXED_FORMATS: list[tuple[Format, Format]] = [("e5m2", "e4m3"), ("e4m3", "e5m2"), ("e5m2", "e5m2")]
+
+VARIANTS = E4M3_VARIANTS + [replace(shape, a_format=a, b_format=b) for a, b in MIXED_FORMATS for shape in MIXED_SHAPES]
