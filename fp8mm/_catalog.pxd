@@ -1,0 +1,30 @@
+from fp8mm._problem cimport DType
+
+
+cdef enum:
+    MAX_VARIANTS = 128
+
+
+cdef enum Schedule:
+    COOPERATIVE
+    PINGPONG
+    SKINNY
+
+
+# One compiled GEMM kernel. The sizes are the compiler's own.
+cdef struct Variant:
+    const char* name
+    Schedule schedule
+    bint promotes
+    bint overlaps
+    DType a_format, b_format
+    int tile_m, tile_n, mma_columns
+    int blocks_per_sm  # the most that its registers allow
+    int threads, consumer_warps
+    int header_bytes, stage_bytes, warp_sum_bytes
+    int tail_columns
+
+
+cdef Variant variants[MAX_VARIANTS]
+cdef int variant_count
+cdef const char* cubin_folder

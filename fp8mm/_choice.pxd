@@ -1,0 +1,52 @@
+# What the planner is given and what it decides.
+
+from libc.stdint cimport int64_t
+
+from fp8mm._problem cimport Accumulation, DType
+
+
+cdef enum:
+    MAX_CLUSTER = 8  # the portable limit
+
+
+cdef struct Hardware:
+    int sm_count
+    int shared_bytes_per_block
+    int l2_bytes
+    double memory_bytes_per_us
+    int clusters_at_once[MAX_CLUSTER + 1]  # by cluster size, at one block per SM
+
+
+# All fields are ints, so that two shapes compare bytewise.
+cdef struct GemmShape:
+    int m  # of one matrix; with offsets, of all groups together
+    int n, k, groups
+    bint has_offsets
+    DType a_format, b_format
+    Accumulation accumulation
+
+
+cdef enum CachePolicy:
+    EVICT_NORMAL
+    EVICT_FIRST
+    EVICT_LAST
+
+
+cdef struct Choice:
+    int variant
+    int log_cluster_m, log_cluster_n, split_k
+    int blocks_per_sm  # that its shared memory leaves room for
+    # The rest follows from those and the shape; kernels/params.h says what each is.
+    int cluster_tiles_m, cluster_tiles_n, clusters, band
+    int stages, warp_buffers, warp_buffer_bytes
+    int prefetch_blocks, release_lead
+    CachePolicy a_policy, b_policy, out_policy
+    int experiment
+
+
+cdef inline int64_t ceil_div(int64_t value, int64_t divisor) noexcept nogil:
+    return (value + divisor - 1) // divisor
+
+
+cdef inline int cluster_size(const Choice* choice) noexcept nogil:
+    return choice.split_k << (choice.log_cluster_m + choice.log_cluster_n)

@@ -1,0 +1,3 @@
+from typing import Any
+
+def hardware(ordinal: int) -> dict[str, Any]: ...

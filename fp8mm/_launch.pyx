@@ -1,0 +1,215 @@
+"""Plans and runs a whole GEMM: the copies and quantization that its arrays need, and the kernel between them."""
+
+from libc.stdint cimport int64_t
+from libc.string cimport memset
+
+from fp8mm._catalog cimport Variant, variants
+from fp8mm._choice cimport GemmShape, cluster_size
+from fp8mm._device cimport allocate, release
+from fp8mm._driver cimport first_failure, success
+from fp8mm._kernels cimport Kernels, load_kernels
+from fp8mm._launch_gemm cimport launch_gemm_kernel, pick_store, why_tma_cannot_address
+from fp8mm._launch_quantize cimport is_quantized_in_place, quantize_with_scratch
+from fp8mm._planner cimport choose
+from fp8mm._problem cimport BATCHED, DENSE, E4M3, E5M2, FLOAT32, GROUPED, DType, QuantizeProblem, Tensor, element_bytes
+from fp8mm._rows cimport merge_axes, packed_like, packed_size, row_count, row_length, scratch_size
+from fp8mm._tensor cimport element_count, make_dense, swap_axes
+
+from fp8mm._plan import Plan
+
+cdef const char* UNEVEN_ROWS = "its rows are not evenly spaced"
+
+
+cdef inline bint quantizes(const GemmProblem* problem) noexcept nogil:
+    return problem.a.dtype != E4M3 and problem.a.dtype != E5M2
+
+
+cdef inline bint is_hollow(const GemmProblem* problem) noexcept nogil:
+    """Whether nothing is multiplied: K is 0, or there are no groups."""
+    return element_count(&problem.b) == 0
+
+
+cdef inline Tensor weight_rows(const GemmProblem* problem) noexcept nogil:
+    """b as [G, N, K]. One matrix that all groups share counts once, so that it is repacked once."""
+    cdef Tensor rows = problem.b
+    swap_axes(&rows, 1, 2)
+    if rows.strides[0] == 0:
+        rows.shape[0] = 1
+    return rows
+
+
+cdef inline Tensor dense_row_scales(const GemmProblem* problem, DType dtype, char* data) noexcept nogil:
+    cdef Tensor scales = problem.a
+    scales.data, scales.dtype, scales.rank = data, dtype, problem.a.rank - 1
+    make_dense(&scales)
+    return scales
+
+
+cdef inline Detour reserve(GemmPlan* plan, const char* reason, size_t size) noexcept nogil:
+    cdef Detour detour = Detour(reason, plan.scratch_bytes)
+    plan.scratch_bytes += size
+    return detour
+
+
+cdef void plan_inputs(const GemmProblem* problem, GemmPlan* plan) noexcept nogil:
+    cdef int matrix_axes = problem.grouping == BATCHED
+    cdef const Tensor* scales = &problem.scale_a.tensor
+    cdef int64_t stride
+    cdef const char* reason
+    cdef QuantizeProblem quantization
+    if quantizes(problem):
+        plan.a = reserve(plan, "it is quantized", packed_size(&problem.a, E4M3))
+        if not problem.input_scaling.is_static:
+            plan.scale_a = reserve(plan, "it is computed", scratch_size(row_count(&problem.a) * sizeof(float)))
+        quantization.x, quantization.per_tensor = problem.a, False
+        plan.quantize_offset = reserve(plan, NULL, quantize_scratch_bytes(&quantization)).offset
+    else:
+        reason = why_tma_cannot_address(&problem.a, matrix_axes)
+        if reason != NULL:
+            plan.a = reserve(plan, reason, packed_size(&problem.a, problem.a.dtype))
+        if scales.data != NULL and not merge_axes(scales, matrix_axes, scales.rank, &stride):
+            plan.scale_a = reserve(plan, UNEVEN_ROWS, scratch_size(element_count(scales) * element_bytes(scales.dtype)))
+
+    cdef Tensor weights = weight_rows(problem)
+    reason = why_tma_cannot_address(&weights, 1)
+    if reason != NULL:
+        plan.b = reserve(plan, reason, packed_size(&weights, weights.dtype))
+
+
+cdef Status plan_gemm(Device* device, const GemmProblem* problem, GemmPlan* plan) noexcept nogil:
+    memset(plan, 0, sizeof(GemmPlan))
+    plan.is_empty = element_count(&problem.out) == 0
+    if plan.is_empty:
+        return success()
+    cdef const Kernels* kernels
+    cdef Status status = load_kernels(device, &kernels)
+    if status.code:
+        return status
+
+    cdef bint is_batched = problem.grouping == BATCHED
+    cdef int64_t stride
+    if not is_hollow(problem):
+        plan_inputs(problem, plan)
+    if not merge_axes(&problem.out, is_batched, problem.out.rank - 1, &stride):
+        plan.out = reserve(plan, UNEVEN_ROWS, packed_size(&problem.out, problem.out.dtype))
+
+    cdef GemmShape shape = GemmShape(
+        m=problem.out.shape[1] if is_batched else row_count(&problem.out),
+        n=row_length(&problem.out),
+        k=0 if is_hollow(problem) else row_length(&problem.a),
+        groups=max(problem.b.shape[0], 1),
+        has_offsets=problem.grouping == GROUPED and problem.b.shape[0] > 0,
+        a_format=E4M3 if quantizes(problem) else problem.a.dtype,
+        b_format=problem.b.dtype,
+        accumulation=problem.accumulation,
+    )
+    choose(device.ordinal, &kernels.hardware, &shape, &plan.choice)
+    return status
+
+
+cdef Status stage_quantized(
+    Device* device, const GemmProblem* problem, const GemmPlan* plan, char* scratch, GemmProblem* staged, CUstream stream
+) noexcept nogil:
+    cdef bint is_static = problem.input_scaling.is_static
+    staged.a = packed_like(&problem.a, E4M3, scratch + plan.a.offset)
+    cdef char* scales = NULL if is_static else scratch + plan.scale_a.offset
+    if is_static:
+        staged.scale_a = problem.input_scaling.static_scale
+    else:
+        staged.scale_a.tensor = dense_row_scales(problem, FLOAT32, scales)
+    cdef QuantizeProblem quantization = QuantizeProblem(
+        problem.a, staged.a, <float*>scales, False, problem.input_scaling.amax_limit
+    )
+    return quantize_with_scratch(
+        device, &quantization, &staged.scale_a if is_static else NULL, scratch + plan.quantize_offset, stream
+    )
+
+
+cdef Status stage_inputs(
+    Device* device, const GemmProblem* problem, const GemmPlan* plan, char* scratch, GemmProblem* staged, CUstream stream
+) noexcept nogil:
+    """Brings the inputs into layouts that the kernel reads, and points `staged` at them."""
+    cdef Status status = success()
+    cdef Tensor weights = weight_rows(problem)
+    staged.b = weights
+    if plan.b.reason != NULL:
+        staged.b = packed_like(&weights, weights.dtype, scratch + plan.b.offset)
+        status = launch_copy(device, &weights, &staged.b, stream)
+    if status.code:
+        return status
+    if quantizes(problem):
+        return stage_quantized(device, problem, plan, scratch, staged, stream)
+    if plan.a.reason != NULL:
+        staged.a = packed_like(&problem.a, problem.a.dtype, scratch + plan.a.offset)
+        status = launch_copy(device, &problem.a, &staged.a, stream)
+    if not status.code and plan.scale_a.reason != NULL:
+        staged.scale_a.tensor = dense_row_scales(problem, problem.scale_a.tensor.dtype, scratch + plan.scale_a.offset)
+        status = launch_copy(device, &problem.scale_a.tensor, &staged.scale_a.tensor, stream)
+    return status
+
+
+cdef Status run_plan(
+    Device* device, const GemmProblem* problem, const GemmPlan* plan, char* scratch, CUstream stream
+) noexcept nogil:
+    cdef GemmProblem staged = problem[0]
+    cdef Status status = success()
+    if is_hollow(problem):
+        staged.a.shape[staged.a.rank - 1] = 0
+        if problem.b.shape[0] == 0:  # every row is past the last offset
+            staged.grouping, staged.has_bias = DENSE, False
+    else:
+        status = stage_inputs(device, problem, plan, scratch, &staged, stream)
+    if plan.out.reason != NULL:
+        staged.out = packed_like(&problem.out, problem.out.dtype, scratch + plan.out.offset)
+    if not status.code:
+        status = launch_gemm_kernel(device, &staged, &plan.choice, stream)
+    if not status.code and plan.out.reason != NULL:
+        status = launch_copy(device, &staged.out, &problem.out, stream)
+    return status
+
+
+cdef Status launch_gemm(
+    Device* device, const GemmProblem* problem, const GemmPlan* plan, void* scratch, CUstream stream
+) noexcept nogil:
+    if plan.is_empty:
+        return success()
+    if scratch != NULL or plan.scratch_bytes == 0:
+        return run_plan(device, problem, plan, <char*>scratch, stream)
+    cdef Status status = allocate(device, plan.scratch_bytes, stream, &scratch)
+    if status.code:
+        return status
+    status = run_plan(device, problem, plan, <char*>scratch, stream)
+    return first_failure(status, release(device, scratch, stream))
+
+
+cdef tuple describe_copy(str name, const char* reason):
+    return () if reason == NULL else (f"{name}: {reason.decode()}",)
+
+
+cdef tuple describe_repacking(const GemmProblem* problem, const GemmPlan* plan):
+    cdef tuple out = describe_copy("out", plan.out.reason)
+    if not quantizes(problem):
+        inputs = describe_copy("a", plan.a.reason) + describe_copy("scale_a", plan.scale_a.reason)
+        return inputs + describe_copy("b", plan.b.reason) + out
+    x = () if is_quantized_in_place(&problem.a) else describe_copy("x", "its rows are not contiguous and evenly spaced")
+    return x + describe_copy("weight", plan.b.reason) + out
+
+
+cdef object describe_gemm(const GemmProblem* problem, const GemmPlan* plan, int ordinal):
+    if plan.is_empty:
+        return Plan(backend="cuda", device=f"cuda:{ordinal}", kernel="none", promotes=True)
+    cdef const Variant* variant = &variants[plan.choice.variant]
+    cdef Tensor out = problem.out if plan.out.reason == NULL else packed_like(&problem.out, problem.out.dtype, NULL)
+    return Plan(
+        backend="cuda",
+        device=f"cuda:{ordinal}",
+        kernel=variant.name.decode(),
+        promotes=variant.promotes,
+        split_k=plan.choice.split_k,
+        grid=plan.choice.clusters * cluster_size(&plan.choice),
+        cluster=cluster_size(&plan.choice),
+        stages=plan.choice.stages,
+        store=("tma", "packed", "masked")[pick_store(problem, &out, &plan.choice)],
+        repacking=describe_repacking(problem, plan),
+        scratch_bytes=plan.scratch_bytes,
+    )

@@ -1,0 +1,1 @@
+# This module has only a C interface.

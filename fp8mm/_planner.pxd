@@ -1,0 +1,5 @@
+from fp8mm._choice cimport Choice, GemmShape, Hardware
+
+
+# `ordinal` names the hardware in the cache of choices.
+cdef void choose(int ordinal, const Hardware* hardware, const GemmShape* shape, Choice* choice) noexcept nogil
