@@ -1,6 +1,51 @@
 """Rowwise-scaled FP8 matmul for NVIDIA Hopper."""
 
-from fp8mm._device import is_available
-from fp8mm._errors import DriverError
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
 
-__all__ = ["DriverError", "is_available"]
+from fp8mm._errors import DriverError
+from fp8mm._plan import Plan
+
+try:
+    from fp8mm._device import is_available
+    from fp8mm._device_array import DeviceArray
+    from fp8mm._operations import dequantize, explain, grouped_matmul, linear, matmul, quantize, to_device
+except ModuleNotFoundError as error:
+    if not (error.name or "").startswith("fp8mm."):
+        raise
+    raise ImportError(
+        f"fp8mm in {__path__[0]} is not built: {error.name} is missing. Run `pip install .` in the checkout and import "
+        "fp8mm from another folder, or run `pip install -e .` to build it in place."
+    ) from None
+
+__all__ = [
+    "DeviceArray",
+    "DriverError",
+    "Plan",
+    "dequantize",
+    "explain",
+    "grouped_matmul",
+    "is_available",
+    "linear",
+    "matmul",
+    "quantize",
+    "to_device",
+]
+
+# Loaded on first use, to keep `import fp8mm` quick.
+_SUBMODULES = ("driver", "hygiene", "reference")
+
+if TYPE_CHECKING:
+    from fp8mm import driver as driver
+    from fp8mm import hygiene as hygiene
+    from fp8mm import reference as reference
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        if name in _SUBMODULES:
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted([*__all__, *_SUBMODULES])

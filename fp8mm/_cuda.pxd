@@ -177,6 +177,7 @@ cdef extern from "driver_table.h" nogil:
         CUresult (*cuEventCreate)(CUevent*, unsigned) noexcept nogil
         CUresult (*cuEventDestroy)(CUevent) noexcept nogil
         CUresult (*cuEventRecord)(CUevent, CUstream) noexcept nogil
+        CUresult (*cuEventQuery)(CUevent) noexcept nogil
         CUresult (*cuEventSynchronize)(CUevent) noexcept nogil
         CUresult (*cuEventElapsedTime)(float*, CUevent, CUevent) noexcept nogil
         CUresult (*cuGraphInstantiateWithFlags)(CUgraphExec*, CUgraph, unsigned long long) noexcept nogil

@@ -58,6 +58,7 @@
   X(cuEventCreate, 2000, OPTIONAL, CUevent* event, unsigned flags) \
   X(cuEventDestroy, 4000, OPTIONAL, CUevent event) \
   X(cuEventRecord, 2000, OPTIONAL, CUevent event, CUstream stream) \
+  X(cuEventQuery, 2000, OPTIONAL, CUevent event) \
   X(cuEventSynchronize, 2000, OPTIONAL, CUevent event) \
   X(cuEventElapsedTime, 2000, OPTIONAL, float* milliseconds, CUevent start, CUevent end) \
   X(cuGraphInstantiateWithFlags, 11040, OPTIONAL, CUgraphExec* executable, CUgraph graph, unsigned long long flags) \

@@ -1,0 +1,218 @@
+"""Hands a checked problem to the CPU or to the GPU, by way of copies if its arrays are on the host."""
+
+from libc.stdint cimport uintptr_t
+
+from fp8mm._driver cimport Status, raise_for
+from fp8mm._fill cimport dense_like
+from fp8mm._launch cimport (
+    GemmPlan,
+    describe_gemm,
+    launch_copy,
+    launch_dequantize,
+    launch_gemm,
+    launch_quantize,
+    plan_gemm,
+    quantize_scratch_bytes,
+)
+from fp8mm._options cimport accumulation_name, activation_name
+from fp8mm._problem cimport BATCHED, E4M3, E5M2, FLOAT32, GROUPED, INVARIANT, Factor, Tensor
+from fp8mm._storage cimport download, upload, upload_layout
+from fp8mm._tensor cimport element_count, is_dense, make_dense
+from fp8mm._views cimport HOST, as_numpy, numpy_dtype, shape_of
+
+cdef enum:
+    FRESH_ADDRESS = 256  # stands for an allocation that `explain` does not make
+
+
+cdef object factor_as_numpy(const Factor* factor):
+    import numpy
+
+    if factor.tensor.data == NULL:
+        return numpy.broadcast_to(numpy.float32(factor.value), shape_of(&factor.tensor))
+    return as_numpy(&factor.tensor)
+
+
+cdef Tensor scales_of(const QuantizeProblem* problem) noexcept:
+    cdef Tensor scales = problem.x
+    scales.rank = 0 if problem.per_tensor else scales.rank - 1
+    scales = dense_like(&scales, FLOAT32)
+    scales.data = <char*>problem.scale
+    return scales
+
+
+cdef tuple cpu_left_operand(const GemmProblem* problem):
+    """The FP8 `a` and its scale, quantized here for linear."""
+    import numpy
+
+    from fp8mm import _cpu
+
+    a = as_numpy(&problem.a)
+    if problem.a.dtype in (E4M3, E5M2):
+        return a, factor_as_numpy(&problem.scale_a)
+    data = numpy.empty(a.shape, numpy_dtype(E4M3))
+    scale = numpy.empty(a.shape[:-1], numpy.float32)
+    if problem.input_scaling.is_static:
+        scale[...] = factor_as_numpy(&problem.input_scaling.static_scale)
+        _cpu.quantize_static(a, data, float(scale.flat[0]))
+    else:
+        _cpu.quantize(a, data, scale, amax_limit=problem.input_scaling.amax_limit)
+    return data, scale
+
+
+cdef int cpu_gemm(const GemmProblem* problem) except -1:
+    import numpy
+
+    from fp8mm import _cpu
+
+    if element_count(&problem.out) == 0:
+        return 0
+    a, scale_a = cpu_left_operand(problem)
+    b, scale_b, out = as_numpy(&problem.b), factor_as_numpy(&problem.scale_b), as_numpy(&problem.out)
+    bias = factor_as_numpy(&problem.bias) if problem.has_bias else None
+    options = dict(activation=activation_name(problem.activation), accumulation=accumulation_name(problem.accumulation))
+    if problem.grouping == GROUPED:
+        _cpu.grouped_matmul(a, b, scale_a, scale_b, bias, as_numpy(&problem.offsets), out, **options)
+        return 0
+    biases = [None] * len(b) if bias is None else bias
+    if problem.grouping == BATCHED:
+        for arguments in zip(a, b, scale_a, scale_b, biases, out):
+            _cpu.matmul(*arguments, **options)
+        return 0
+    rows = out.reshape(scale_a.size, -1)
+    _cpu.matmul(a.reshape(scale_a.size, a.shape[-1]), b[0], scale_a.reshape(-1), scale_b[0], biases[0], rows, **options)
+    if not numpy.may_share_memory(rows, out):  # the leading dimensions did not collapse, so reshape made a copy
+        out[...] = rows.reshape(out.shape)
+    return 0
+
+
+cdef int stage_input(Call call, Tensor* tensor, bint copy) except -1:
+    """Makes a host tensor describe its copy on the device. A number, or an empty array, needs none."""
+    cdef Tensor source = tensor[0]
+    tensor[0] = upload_layout(&source, True)
+    if source.data == NULL:
+        return 0
+    if not copy:
+        tensor.data = <char*><uintptr_t>FRESH_ADDRESS
+        return 0
+    call.new_temporary(tensor)
+    return upload(call.device, &source, tensor, call.stream)
+
+
+cdef int stage_output(Call call, Tensor* tensor) except -1:
+    make_dense(tensor)
+    return call.new_temporary(tensor)
+
+
+cdef int stage_gemm_inputs(Call call, GemmProblem* problem, bint copy) except -1:
+    stage_input(call, &problem.a, copy)
+    stage_input(call, &problem.b, copy)
+    stage_input(call, &problem.scale_a.tensor, copy)
+    stage_input(call, &problem.scale_b.tensor, copy)
+    stage_input(call, &problem.bias.tensor, copy)
+    stage_input(call, &problem.offsets, copy)
+    return stage_input(call, &problem.input_scaling.static_scale.tensor, copy)
+
+
+cdef int gpu_gemm(Call call, const GemmProblem* problem) except -1:
+    cdef GemmPlan plan
+    cdef Status status
+    cdef void* scratch
+    with nogil:
+        status = plan_gemm(call.device, problem, &plan)
+        if not status.code and not plan.scratch_bytes:
+            status = launch_gemm(call.device, problem, &plan, NULL, call.stream)
+    if not status.code and plan.scratch_bytes:
+        _owner = call.new_scratch(plan.scratch_bytes, &scratch)
+        with nogil:
+            status = launch_gemm(call.device, problem, &plan, scratch, call.stream)
+    return raise_for(status)
+
+
+cdef int run_gemm(Call call, GemmProblem* problem) except -1:
+    if call.device == NULL:
+        return cpu_gemm(problem)
+    if call.home != HOST:
+        return gpu_gemm(call, problem)
+    cdef Tensor out = problem.out
+    stage_gemm_inputs(call, problem, True)
+    stage_output(call, &problem.out)
+    gpu_gemm(call, problem)
+    return download(call.device, &problem.out, &out, call.stream)
+
+
+cdef object explain_gemm(Call call, GemmProblem* problem):
+    cdef GemmPlan plan
+    cdef Status status
+    if call.device == NULL:
+        from fp8mm._plan import Plan
+
+        kernel = "reference" if problem.accumulation == INVARIANT else "blas"
+        return Plan(backend="cpu", device="cpu", kernel=kernel, promotes=True)
+    if call.home == HOST:
+        stage_gemm_inputs(call, problem, False)
+        problem.out = dense_like(&problem.out, problem.out.dtype)
+    with nogil:
+        status = plan_gemm(call.device, problem, &plan)
+    raise_for(status)
+    return describe_gemm(problem, &plan, call.device.ordinal)
+
+
+cdef int gpu_quantize(Call call, const QuantizeProblem* problem) except -1:
+    cdef Status status
+    cdef void* scratch
+    _owner = call.new_scratch(quantize_scratch_bytes(problem), &scratch)
+    with nogil:
+        status = launch_quantize(call.device, problem, scratch, call.stream)
+    return raise_for(status)
+
+
+cdef int gpu_quantize_dense(Call call, QuantizeProblem* problem) except -1:
+    """For data that is dense in the caller's order of axes, where the reduced one need not be contiguous."""
+    cdef Tensor data = problem.data
+    cdef Status status
+    if is_dense(&data) or element_count(&data) == 0:
+        make_dense(&problem.data)
+        return gpu_quantize(call, problem)
+    stage_output(call, &problem.data)
+    gpu_quantize(call, problem)
+    with nogil:
+        status = launch_copy(call.device, &problem.data, &data, call.stream)
+    return raise_for(status)
+
+
+cdef int run_quantize(Call call, QuantizeProblem* problem) except -1:
+    if call.home != HOST:
+        return gpu_quantize_dense(call, problem) if call.framework.needs_dense_results else gpu_quantize(call, problem)
+    cdef Tensor data = problem.data
+    cdef Tensor scales = scales_of(problem)
+    cdef Tensor device_scales = scales
+    if call.device == NULL:
+        from fp8mm import _cpu
+
+        _cpu.quantize(as_numpy(&problem.x), as_numpy(&data), as_numpy(&scales), amax_limit=problem.amax_limit)
+        return 0
+    stage_input(call, &problem.x, True)
+    stage_output(call, &problem.data)
+    stage_output(call, &device_scales)
+    problem.scale = <float*>device_scales.data
+    gpu_quantize(call, problem)
+    download(call.device, &problem.data, &data, call.stream)
+    return download(call.device, &device_scales, &scales, call.stream)
+
+
+cdef int run_dequantize(Call call, DequantizeProblem* problem) except -1:
+    cdef Tensor out = problem.out
+    cdef Status status
+    if call.device == NULL:
+        from fp8mm import _cpu
+
+        _cpu.dequantize(as_numpy(&problem.data), factor_as_numpy(&problem.scale), as_numpy(&out))
+        return 0
+    if call.home == HOST:
+        stage_input(call, &problem.data, True)
+        stage_input(call, &problem.scale.tensor, True)
+        stage_output(call, &problem.out)
+    with nogil:
+        status = launch_dequantize(call.device, problem, call.stream)
+    raise_for(status)
+    return download(call.device, &problem.out, &out, call.stream) if call.home == HOST else 0

@@ -1,0 +1,76 @@
+from typing import Any, SupportsIndex, TypeAlias, TypedDict, TypeVar, Unpack
+
+from fp8mm._device_array import DeviceArray
+from fp8mm._plan import Plan
+
+_Array = TypeVar("_Array")
+_AnyArray: TypeAlias = Any
+_Scale: TypeAlias = float | _AnyArray
+
+class _ProductOptions(TypedDict, total=False):
+    activation: str | None
+    out_dtype: object
+    out: _AnyArray | None
+    accumulation: str
+    format: str | tuple[str, str] | None
+    device: object
+    stream: object
+
+def matmul(
+    a: _Array,
+    b: _AnyArray,
+    scale_a: _Scale,
+    scale_b: _Scale,
+    *,
+    bias: _AnyArray | None = None,
+    **options: Unpack[_ProductOptions],
+) -> _Array: ...
+def grouped_matmul(
+    a: _Array,
+    b: _AnyArray,
+    scale_a: _Scale,
+    scale_b: _Scale,
+    offsets: _AnyArray,
+    *,
+    bias: _AnyArray | None = None,
+    **options: Unpack[_ProductOptions],
+) -> _Array: ...
+def linear(
+    x: _Array,
+    weight: _AnyArray,
+    weight_scale: _Scale,
+    bias: _AnyArray | None = None,
+    *,
+    input_scale: _Scale | None = None,
+    amax_limit: float | None = None,
+    **options: Unpack[_ProductOptions],
+) -> _Array: ...
+def explain(
+    a: _AnyArray,
+    b: _AnyArray,
+    scale_a: _Scale,
+    scale_b: _Scale,
+    offsets: _AnyArray | None = None,
+    *,
+    bias: _AnyArray | None = None,
+    **options: Unpack[_ProductOptions],
+) -> Plan: ...
+def quantize(
+    x: _Array,
+    *,
+    axis: SupportsIndex | None = -1,
+    format: str = "e4m3",
+    amax_limit: float | None = None,
+    device: object = None,
+    stream: object = None,
+) -> tuple[_Array, _Array]: ...
+def dequantize(
+    data: _Array,
+    scale: _Scale,
+    *,
+    out_dtype: object = "float32",
+    format: str | None = None,
+    device: object = None,
+    stream: object = None,
+) -> _Array: ...
+def to_device(x: _AnyArray, device: object = "cuda") -> DeviceArray: ...
