@@ -1,5 +1,9 @@
 """Matrix products, a tile of the result at a time: float32 sums, then the epilogue."""
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+
 import numpy as np
 
 from fp8mm._cpu import elementwise, tensor_core
@@ -13,6 +17,18 @@ TILE_DEPTH = 4096
 FEW_ROWS = 16
 CACHED_ELEMENTS = 1 << 18
 
+_emulating = ContextVar("emulating", default=False)
+
+
+@contextlib.contextmanager
+def emulating_tensor_cores() -> Iterator[None]:
+    """Within this, the calling thread's sums are the tensor cores' in every accumulation mode, not only "invariant"."""
+    token = _emulating.set(True)
+    try:
+        yield
+    finally:
+        _emulating.reset(token)
+
 
 def matmul(
     a: Array,
@@ -24,16 +40,12 @@ def matmul(
     *,
     activation: str | None,
     accumulation: str,
-    emulate: bool = False,
 ) -> None:
-    """Fill out[M, N] from a[M, K], b[K, N], scale_a[M], scale_b[N] and bias[N].
-
-    With `emulate`, which "invariant" implies, the sums are the tensor cores' and not BLAS's.
-    """
+    """Fill out[M, N] from a[M, K], b[K, N], scale_a[M], scale_b[N] and bias[N]."""
     with np.errstate(all="ignore"):
         for rows in spans(out.shape[0], TILE_SIDE):
             for columns in spans(out.shape[1], TILE_SIDE):
-                if emulate or accumulation == "invariant":
+                if accumulation == "invariant" or _emulating.get():
                     tile = _tensor_core_sums(a[rows], b.T[columns], promote=accumulation != "fast")
                 else:
                     tile = _blas_sums(a[rows], b.T[columns])
@@ -58,7 +70,6 @@ def grouped_matmul(
     *,
     activation: str | None,
     accumulation: str,
-    emulate: bool = False,
 ) -> None:
     """Multiply the rows that end at offsets[g] by b[g], with scale_b[g] and bias[g]. The rest of out is zero."""
     start = 0
@@ -72,7 +83,6 @@ def grouped_matmul(
             out[start:end],
             activation=activation,
             accumulation=accumulation,
-            emulate=emulate,
         )
         start = end
     out[start:] = 0

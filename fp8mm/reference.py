@@ -1,0 +1,55 @@
+"""Hopper's FP8 arithmetic on the CPU, bit for bit.
+
+The tensor cores take 32 of K at a time, and keep a running sum c:
+
+1. The 32 products are formed exactly. A product's exponent is the sum of its operands' exponents, not renormalized;
+   a subnormal operand counts with its format's least exponent. Zeros take no part.
+2. E is the largest of these exponents and c's.
+3. Each product, and c, is truncated toward zero to a multiple of 2**(E - 13). They are added exactly.
+4. The sum, truncated toward zero to 14 significant bits, is the new c.
+
+Fast accumulation carries c through all of K. Accurate accumulation adds c into a float32 total after every 128 of K,
+and restarts it from zero. NaN and the infinities follow IEEE 754, and a NaN result has every bit set but the sign.
+"""
+
+from typing import Any
+
+import fp8mm
+
+__all__ = ["matmul"]
+
+
+def matmul(
+    a: Any,
+    b: Any,
+    scale_a: Any,
+    scale_b: Any,
+    *,
+    bias: Any = None,
+    activation: Any = None,
+    out_dtype: Any = None,
+    out: Any = None,
+    accumulation: Any = "accurate",
+    format: Any = None,
+) -> Any:
+    """What `fp8mm.matmul` gives on a Hopper GPU when it does not split K. The arrays must be on the host.
+
+    "accurate" and "invariant" are the same here, and "fast" never promotes: `Plan.promotes` says which of the two a
+    call on the GPU follows. The results of gelu, gelu_tanh and silu may differ from the GPU's in their last bits.
+    """
+    from fp8mm._cpu import emulating_tensor_cores  # not at the top, since NumPy and ml_dtypes are slow to import
+
+    with emulating_tensor_cores():
+        return fp8mm.matmul(
+            a,
+            b,
+            scale_a,
+            scale_b,
+            bias=bias,
+            activation=activation,
+            out_dtype=out_dtype,
+            out=out,
+            accumulation=accumulation,
+            format=format,
+            device="cpu",
+        )
