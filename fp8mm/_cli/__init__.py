@@ -5,6 +5,7 @@ import importlib
 from collections.abc import Sequence
 
 COMMANDS: dict[str, str] = {
+    "bench": "Check and time matmul on this machine.",
     "check-symbols": "Check that shared libraries neither need nor shadow the CUDA driver.",
 }
 
