@@ -1,0 +1,34 @@
+"""The relative error (Frobenius) of float32 results against float64, as K grows."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import shapes
+import torch
+from operands import quantize_rows
+from results import Row, case
+from rig import Rig
+
+import fp8mm
+
+
+def error_against_k(rig: Rig) -> Iterator[Row]:
+    one = torch.ones((), device=rig.device)
+    options: dict[str, Any] = {"out_dtype": torch.float32}
+    for data, draw in (("normal", torch.randn), ("positive", torch.rand)):
+        for shape in shapes.ERROR_AGAINST_K:
+            torch.manual_seed(0)
+            a, w = (quantize_rows(draw(rows, shape.k, device=rig.device))[0] for rows in (shape.m, shape.n))
+            results = {
+                "fp8mm": fp8mm.matmul(a, w.T, one, one, **options),
+                "fp8mm invariant": fp8mm.matmul(a, w.T, one, one, accumulation="invariant", **options),
+                "fp8mm fast": fp8mm.matmul(a, w.T, one, one, accumulation="fast", **options),
+                "tensorwise": torch._scaled_mm(a, w.T, one, one, **options),
+                "tensorwise fast": torch._scaled_mm(a, w.T, one, one, use_fast_accum=True, **options),
+            }
+            exact = a.double() @ w.double().T
+            errors = {
+                name: float(torch.dist(result.double(), exact) / exact.norm()) for name, result in results.items()
+            }
+            promotes = fp8mm.explain(a, w.T, one, one, accumulation="fast", **options).promotes
+            yield case(shape) | {"case": f"{shape}, {data}", "fast_promotes": promotes, "error": errors}

@@ -1,0 +1,62 @@
+"""Sections that time matmul on the GPU."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import shapes
+import torch
+from operands import Operands
+from results import Row, case
+from rig import Entrant, Rig
+from shapes import Shape
+
+
+def against_peers(rig: Rig, suite: Sequence[Shape]) -> Iterator[Row]:
+    """Every peer in both accumulation modes, and the accurate ones again with a foreign kernel between the calls."""
+    for shape in suite:
+        operands = Operands(shape, rig.device)
+        entrants = operands.fp8_entrants() | {"bfloat16": operands.bfloat16()} | operands.optional_peers()
+        for name in ("fp8mm", "rowwise", "tensorwise"):
+            entrants[f"{name} unchained"] = _behind_foreign_kernel(entrants[name], rig.device)
+        kernels = {"kernel": operands.kernel(), "fast_kernel": operands.kernel("fast")}
+        yield case(shape) | kernels | rig.race(entrants, operands.calls)
+
+
+def roofline(rig: Rig) -> Iterator[Row]:
+    """The best rates that any FP8 entrant reaches on these two shapes stand for the GPU's limits."""
+    for limit, shape in (("memory", shapes.MEMORY_BOUND), ("compute", shapes.COMPUTE_BOUND)):
+        operands = Operands(shape, rig.device)
+        yield case(shape) | {"limit": limit} | rig.race(operands.fp8_entrants(), operands.calls)
+
+
+def sustained(rig: Rig) -> Iterator[Row]:
+    for shape in shapes.SUSTAINED:
+        operands = Operands(shape, rig.device)
+        yield case(shape) | rig.race(operands.fp8_entrants(), operands.calls, sustained=True)
+
+
+def invariant(rig: Rig) -> Iterator[Row]:
+    for shape in shapes.SUITES["suite"]:
+        operands = Operands(shape, rig.device)
+        entrants = {"fp8mm": operands.ours(), "fp8mm invariant": operands.ours("invariant")}
+        yield case(shape) | {"kernel": operands.kernel("invariant")} | rig.race(entrants, operands.calls)
+
+
+def odd_n(rig: Rig) -> Iterator[Row]:
+    """Against the next multiple of 16, which is the nearest N that the peers accept."""
+    for shape in shapes.ODD_N:
+        odd = Operands(shape, rig.device)
+        aligned = Operands(shape._replace(n=-(-shape.n // 16) * 16), rig.device)
+        entrants = {"fp8mm": odd.ours(), "fp8mm aligned": aligned.ours(), "rowwise aligned": aligned.rowwise()}
+        yield case(shape) | {"kernel": odd.kernel()} | rig.race(entrants, odd.calls)
+
+
+def _behind_foreign_kernel(entrant: Entrant, device: torch.device) -> Entrant:
+    """A PyTorch kernel before each call keeps launches from overlapping. Its time is counted too."""
+    counters = torch.zeros(1024, device=device)
+
+    def call(index: int) -> object:
+        counters.add_(1)
+        return entrant.call(index)
+
+    return dataclasses.replace(entrant, call=call)

@@ -1,0 +1,72 @@
+"""The host's time per eager call on PyTorch tensors."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import shapes
+import torch
+from operands import Operands
+from results import Row, case
+from rig import Rig
+
+import fp8mm
+
+# Few enough that the launch queue never fills, so the host never waits for the GPU.
+BATCH = 100
+ROUNDS = 21
+
+Arguments = tuple[torch.Tensor, ...]
+Call = Callable[..., object]
+
+# Each takes a, b, scale_a, scale_b and out, and pays for the same wrapper.
+CALLS: dict[str, Call] = {
+    "fp8mm": lambda a, b, sa, sb, out: fp8mm.matmul(a, b, sa, sb, out_dtype=torch.bfloat16),
+    "rowwise": lambda a, b, sa, sb, out: torch._scaled_mm(a, b, sa, sb, out_dtype=torch.bfloat16),
+    "fp8mm out=": lambda a, b, sa, sb, out: fp8mm.matmul(a, b, sa, sb, out=out),
+    "rowwise out=": lambda a, b, sa, sb, out: torch._scaled_mm(a, b, sa, sb, out_dtype=torch.bfloat16, out=out),
+}
+
+
+def host_time(rig: Rig) -> Iterator[Row]:
+    for shape in shapes.HOST:
+        batch = [_arguments(Operands(shape, rig.device), shape.m)] * BATCH
+        yield case(shape) | _medians(
+            [{name: _time(rig, call, batch) for name, call in CALLS.items()} for _ in range(ROUNDS)]
+        )
+    yield _unseen_shapes(rig)
+
+
+def _unseen_shapes(rig: Rig) -> Row:
+    """Every call has a new M. With out=, so that the allocator's growth is not counted."""
+    operands = Operands(shapes.UNSEEN, rig.device)
+    row_counts = random.Random(0).sample(range(1, shapes.UNSEEN.m + 1), shapes.UNSEEN.m)
+    rounds = []
+    for start in range(0, len(row_counts), BATCH):
+        batch = [_arguments(operands, m) for m in row_counts[start : start + BATCH]]
+        times = {}
+        for name in ("fp8mm out=", "rowwise out="):
+            times[f"{name}, new M"] = _time(rig, CALLS[name], batch)
+            times[name] = _time(rig, CALLS[name], batch[-1:] * BATCH)
+        rounds.append(times)
+    return case(shapes.UNSEEN) | {"case": f"up to {shapes.UNSEEN}"} | _medians(rounds)
+
+
+def _arguments(operands: Operands, m: int) -> Arguments:
+    out = operands.x.new_empty(m, operands.shape.n)
+    return operands.a[:m], operands.b(0), operands.scale_a[:m], operands.scale_b, out
+
+
+def _time(rig: Rig, call: Call, batch: Sequence[Arguments]) -> float:
+    rig.synchronize()
+    start = time.perf_counter()
+    for arguments in batch:
+        call(*arguments)
+    return (time.perf_counter() - start) * 1e6 / len(batch)
+
+
+def _medians(rounds: Sequence[dict[str, float]]) -> dict[str, Any]:
+    """The first round loads kernels, and is left out."""
+    return {"us": {name: statistics.median(times[name] for times in rounds[1:]) for name in rounds[0]}}

@@ -1,0 +1,86 @@
+"""Sections that start from bfloat16 activations: quantize, and linear."""
+
+import functools
+import types
+from collections.abc import Callable, Iterator
+
+import shapes
+import torch
+import torch._dynamo
+import torch._inductor.config
+from operands import Operands, cold, quantize_rows
+from results import Row, case
+from rig import Entrant, Rig
+
+import fp8mm
+from fp8mm._timer import cold_copies, graph_calls
+
+Quantized = tuple[torch.Tensor, torch.Tensor]
+Quantizer = Callable[[torch.Tensor], Quantized]
+
+E4M3_TOLERANCE = 2.0**-4
+# Rounding x to e4m3 moves a sum by about 3% of the typical one; this leaves room for the worst of 10^8 sums.
+LINEAR_TOLERANCE = 0.25
+# The M that the shared compilations are tuned for: one for decode, and one for the rest.
+FEW_ROWS, MANY_ROWS = 16, 4096
+
+
+def quantize(rig: Rig) -> Iterator[Row]:
+    """Against a compilation for the exact shape. The shared one, which `linear` uses, runs too, to show its cost."""
+    for m, k in shapes.QUANTIZED:
+        x = torch.randn(m, k, dtype=torch.bfloat16, device=rig.device)
+        quantizers: dict[str, Quantizer] = {
+            "fp8mm": fp8mm.quantize,
+            "compiled": _compiled(m, k, rig.device, any_m=False),
+            "compiled for any M": _shared(m, k, rig.device),
+        }
+        for source, copies in (("rotated inputs", cold_copies(x.nbytes)), ("one input", 1)):
+            entrants = {name: _quantizing(function, cold(x, copies)) for name, function in quantizers.items()}
+            row = {"case": f"{m}x{k}, {source}", "m": m, "k": k}
+            yield row | rig.race(entrants, graph_calls(0, 3 * m * k, copies))
+
+
+def linear(rig: Rig) -> Iterator[Row]:
+    for shape in shapes.SUITES["suite"]:
+        operands = Operands(shape, rig.device)
+        yield case(shape) | rig.race(_linear_entrants(operands), operands.calls)
+
+
+def _quantizing(quantizer: Quantizer, inputs: Callable[[int], torch.Tensor]) -> Entrant:
+    return Entrant(lambda i: quantizer(inputs(i)), inputs(0).float(), E4M3_TOLERANCE, lambda q: q[0].float() * q[1])
+
+
+def _linear_entrants(operands: Operands) -> dict[str, Entrant]:
+    x, b, scale_w, scale_b = operands.x, operands.b, operands.scale_w, operands.scale_b
+    expected = x.float() @ b(0).float() * scale_b
+    quantizer = _shared(operands.shape.m, operands.shape.k, operands.device)
+
+    def two_steps(index: int) -> torch.Tensor:
+        a, scale_a = quantizer(x)
+        return torch._scaled_mm(a, b(index), scale_a, scale_b, out_dtype=torch.bfloat16)
+
+    return {
+        "fp8mm": Entrant(lambda i: fp8mm.linear(x, b(i).T, scale_w), expected, LINEAR_TOLERANCE),
+        "compiled + rowwise": Entrant(two_steps, expected, LINEAR_TOLERANCE),
+        "bfloat16": operands.bfloat16(),
+    }
+
+
+def _shared(m: int, k: int, device: torch.device) -> Quantizer:
+    """K is fixed and M is not, as in a server: three compilations for each K serve the whole suite."""
+    if m == 1:
+        return _compiled(1, k, device, any_m=False)
+    return _compiled(FEW_ROWS if m in shapes.REGIMES["decode"] else MANY_ROWS, k, device, any_m=True)
+
+
+@functools.cache
+def _compiled(m: int, k: int, device: torch.device, *, any_m: bool) -> Quantizer:
+    torch._inductor.config.compile_threads = 1  # starting a pool of workers takes longer than these kernels
+    # Dynamo's cache, which hangs on the code object, and Inductor's would both hand back a kernel tuned for another M.
+    copy = types.FunctionType(quantize_rows.__code__.replace(), quantize_rows.__globals__)
+    compiled: Quantizer = torch.compile(copy, fullgraph=True, dynamic=False, options={"fx_graph_cache": not any_m})
+    example = torch.randn(m, k, dtype=torch.bfloat16, device=device)
+    if any_m:
+        torch._dynamo.maybe_mark_dynamic(example, 0)
+    compiled(example)
+    return compiled

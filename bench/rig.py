@@ -1,0 +1,92 @@
+"""Checks PyTorch callables, then races them with the timer of `fp8mm bench`."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from results import Row, is_ours
+
+from fp8mm._timer import Graph, Timer
+
+SUSTAINED_US = 200_000
+
+
+@dataclass(frozen=True)
+class Entrant:
+    call: Callable[[int], object]
+    """Takes the number of the call, and returns a new result."""
+    expected: torch.Tensor
+    tolerance: float = 0.05
+    """For every element, as a share of its magnitude plus the typical one."""
+    decode: Callable[..., torch.Tensor] = torch.Tensor.float
+
+
+class Rig:
+    """Makes the timer's GPU and stream PyTorch's current ones."""
+
+    def __init__(self) -> None:
+        self.timer = Timer()
+        self.device = torch.device("cuda", self.timer.ordinal)
+        torch.cuda.set_device(self.device)
+        torch.cuda.set_stream(torch.cuda.ExternalStream(self.timer.stream, self.device))  # type: ignore[no-untyped-call]
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+    def capture(self, entrants: Mapping[str, Entrant], calls: int) -> dict[str, Graph]:
+        # The memory of finished graphs goes back only here, and cannot once a capture has run out.
+        if torch.cuda.memory_reserved() > torch.cuda.get_device_properties(self.device).total_memory / 2:
+            torch.cuda.empty_cache()
+        pool = torch.cuda.graph_pool_handle()  # shared, so that all entrants write to the same memory
+        graphs = {}
+        for name, entrant in entrants.items():
+            graph = torch.cuda.CUDAGraph()
+            graph.capture_begin(pool=pool)
+            try:
+                for index in range(calls):
+                    entrant.call(index)
+            finally:
+                graph.capture_end()
+            graphs[name] = Graph(graph.replay, calls)
+        return graphs
+
+    def race(self, entrants: Mapping[str, Entrant], calls: int, *, sustained: bool = False) -> Row:
+        """Time the entrants whose results are right, in bursts. Sustained: also with the GPU never idle."""
+        row = check(entrants)
+        graphs = self.capture({name: entrants[name] for name in row["error"]}, calls)
+        row["us"] = self.timer.race(graphs)
+        if sustained:
+            long_runs = {}
+            for name, graph in graphs.items():
+                times = max(1, round(SUSTAINED_US / (row["us"][name] * calls)))
+                long_runs[name] = Graph(functools.partial(_repeat, graph.replay, times), calls * times)
+            row["sustained_us"] = self.timer.race(long_runs, rounds=3, idle_us=0)
+        return row
+
+
+def check(entrants: Mapping[str, Entrant]) -> Row:
+    """Sort entrants into "error" (right, with the relative error), "wrong", and "refused" (peers only)."""
+    row: Row = {"error": {}, "wrong": {}, "refused": {}}
+    for name, entrant in entrants.items():
+        try:
+            result = entrant.call(0)
+        except Exception as refusal:
+            if is_ours(name):
+                raise
+            row["refused"][name] = f"{type(refusal).__name__}: {refusal}".splitlines()[0]
+            continue
+        errors = (entrant.decode(result) - entrant.expected).abs_()
+        typical = entrant.expected.square().mean().sqrt()
+        relative = float(errors.square().mean().sqrt() / typical)
+        worst = float(errors.div_(entrant.expected.abs().add_(typical)).max())
+        if worst <= entrant.tolerance:
+            row["error"][name] = relative
+        else:
+            row["wrong"][name] = f"an element is off by {worst:.2g} of its size"
+    return row
+
+
+def _repeat(replay: Callable[[], object], times: int) -> None:
+    for _ in range(times):
+        replay()

@@ -1,0 +1,123 @@
+"""Benchmarks fp8mm against its peers. Each section writes SECTION.json; report.py draws the tables and the plot."""
+
+import argparse
+import functools
+import importlib
+import importlib.util
+import sys
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import results
+from report import write_report
+from results import Row
+from shapes import SUITES, Shape
+
+from fp8mm._device import unavailable_reason
+
+if TYPE_CHECKING:
+    from rig import Rig
+
+# Imported when they run, since all but "cpu" need PyTorch.
+SECTIONS = {
+    "roofline": "gemm.roofline",
+    "host": "host.host_time",
+    "invariant": "gemm.invariant",
+    "odd-n": "gemm.odd_n",
+    "error": "accuracy.error_against_k",
+    "quantize": "layer.quantize",
+    "linear": "layer.linear",
+    "sustained": "gemm.sustained",
+    "cpu": "cpu.cpu_path",  # lets the GPU cool
+    "grouped": "grouped.grouped",  # last: its peer checks offsets by device assertions, which would end all GPU work
+}
+ALL = ["suite", "models", *SECTIONS]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parse(argv)
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    machine = results.describe_machine(arguments.commit)
+    passed = [_run_section(name, arguments.shapes, arguments.out, machine) for name in arguments.sections]
+    print(write_report(arguments.out))
+    return 0 if all(passed) else 1
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    known = [*SUITES, *SECTIONS, "all"]
+    parser.add_argument(
+        "sections",
+        nargs="*",
+        metavar="SECTION",
+        help=f"any of {', '.join(known)}. The default is roofline and suite; all is {', '.join(ALL)}",
+    )
+    parser.add_argument("--shapes", nargs="+", type=_shape, default=[], metavar="MxNxK", help="shapes of your own")
+    parser.add_argument("--out", type=Path, default=Path("build/bench"), help="folder to write (default: %(default)s)")
+    parser.add_argument("--commit", help="the commit to record, where git cannot tell")
+    arguments = parser.parse_args(argv)
+    for name in arguments.sections:
+        if name not in known:
+            parser.error(f"there is no section {name!r}; choose from {', '.join(known)}")
+    chosen = arguments.sections or (["roofline"] if arguments.shapes else ["roofline", "suite"])
+    names = [name for word in chosen for name in (ALL if word == "all" else [word])]
+    arguments.sections = list(dict.fromkeys(names + (["shapes"] if arguments.shapes else [])))
+    if arguments.sections != ["cpu"]:
+        if reason := unavailable_reason():
+            parser.error(f"only the cpu section runs without a GPU. {reason}")
+        if not importlib.util.find_spec("torch"):
+            parser.error("the peers need PyTorch: install fp8mm[bench], or use `fp8mm bench`")
+    return arguments
+
+
+def _shape(text: str) -> Shape:
+    sizes = text.split("x")
+    if len(sizes) != 3 or not all(size.isdecimal() and int(size) for size in sizes):
+        raise argparse.ArgumentTypeError(f"{text!r} is not three positive sizes, such as 16x4096x4096")
+    return Shape(*map(int, sizes))
+
+
+@functools.cache
+def _gpu() -> tuple["Rig", dict[str, Any]]:
+    from rig import Rig
+
+    rig = Rig()
+    return rig, results.describe_gpu(rig.timer.gpu_name)
+
+
+def _rows(name: str, own_shapes: Sequence[Shape]) -> Iterator[Row]:
+    module, function = SECTIONS.get(name, "gemm.against_peers").split(".")
+    arguments: list[object] = [] if name == "cpu" else [_gpu()[0]]
+    if name not in SECTIONS:
+        arguments.append(SUITES.get(name, own_shapes))
+    yield from getattr(importlib.import_module(module), function)(*arguments)
+
+
+def _run_section(name: str, own_shapes: Sequence[Shape], folder: Path, machine: dict[str, Any]) -> bool:
+    """Save after every case, so that neither a failure nor a kill loses what was measured."""
+    environment = machine if name == "cpu" else machine | _gpu()[1]
+    rows: list[Row] = []
+    failure, start = None, time.monotonic()
+    try:
+        for row in _rows(name, own_shapes):
+            rows.append(row)
+            results.save(folder, name, environment, rows, "interrupted")
+            print(f"{name} {len(rows):2} {row['case']}: {_progress(row)}", file=sys.stderr, flush=True)
+    except Exception as error:
+        traceback.print_exc()
+        failure = f"{type(error).__name__}: {error}".splitlines()[0]
+    results.save(folder, name, environment, rows, failure)
+    print(f"{name} {'failed after' if failure else 'took'} {time.monotonic() - start:.0f} s", file=sys.stderr)
+    return not failure and not any(results.is_ours(entrant) for row in rows for entrant in row.get("wrong", {}))
+
+
+def _progress(row: Row) -> str:
+    notes = [f"{name} {us:.1f} us" for name, us in list(row.get("us", {}).items())[:3]]
+    return ", ".join(notes + [f"{name} WRONG" for name in row.get("wrong", {})]) or "done"
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,88 @@
+"""The problems that the benchmarks run. Weights are N x K."""
+
+import random
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Shape(NamedTuple):
+    m: int
+    n: int
+    k: int
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}"
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.m * self.n * self.k
+
+    @property
+    def traffic(self) -> int:
+        """The bytes of FP8 operands and a 16-bit result."""
+        return (self.m + self.n) * self.k + 2 * self.m * self.n
+
+
+REGIMES = {"decode": range(1, 65), "mid": range(65, 513), "prefill": range(513, 8193)}
+
+LLAMA3_8B = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
+LLAMA3_70B_ON_8_GPUS = [(1280, 8192), (8192, 1024), (7168, 8192), (8192, 3584)]
+LLAMA3_70B = [(10240, 8192), (8192, 8192), (57344, 8192), (8192, 28672)]
+QWEN25_7B = [(4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944)]
+QWEN25_32B = [(7168, 5120), (5120, 5120), (55296, 5120), (5120, 27648)]
+DEEPSEEK_V3 = [(2112, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048)]
+
+
+def regime_of(m: int) -> str:
+    return next((name for name, rows in REGIMES.items() if m in rows), "prefill")
+
+
+def _cross(rows: Sequence[int], weights: Sequence[tuple[int, int]]) -> list[Shape]:
+    return [Shape(m, n, k) for m in rows for n, k in weights]
+
+
+def _one_per_regime(weights: Sequence[tuple[int, int]]) -> list[Shape]:
+    """Each weight once in each regime, with M at even steps of its logarithm, dealt out at random."""
+    shapes, dealer = [], random.Random(0)
+    for rows in REGIMES.values():
+        ranks = sorted(range(len(weights)), key=lambda _: dealer.random())
+        for step, rank in enumerate(ranks):
+            m = rows[0] * (rows[-1] / rows[0]) ** ((step + 0.5) / len(weights))
+            shapes.append(Shape(round(m), *weights[rank]))
+    return shapes
+
+
+SUITES = {
+    "suite": _cross((1, 16, 64, 128, 256, 512, 1024, 4096, 8192), LLAMA3_8B + LLAMA3_70B_ON_8_GPUS),
+    "models": _one_per_regime(LLAMA3_70B[:2] + QWEN25_7B + QWEN25_32B[:2] + DEEPSEEK_V3),
+    "llama3-70b": _cross((1, 32, 256, 2048), LLAMA3_70B),
+    "qwen2.5": _cross((1, 32, 256, 2048), QWEN25_7B + QWEN25_32B),
+    "deepseek-v3": _cross((1, 32, 256, 2048), DEEPSEEK_V3),
+    "squares": [Shape(side, side, side) for side in (512, 1024, 2048, 3072, 4096, 8192, 16384)],
+}
+
+SUSTAINED = [Shape(4096, 4096, 4096), Shape(8192, 8192, 8192), Shape(4096, 28672, 4096)]
+MEMORY_BOUND = Shape(1, 67584, 16384)
+COMPUTE_BOUND = Shape(8192, 8192, 8192)
+ODD_N = _cross((1, 32, 256, 4096), [(3420, 1280), (50257, 768), (50257, 4096)])
+QUANTIZED = [(1, 4096), (16, 14336), (4096, 4096), (8192, 14336)]
+ERROR_AGAINST_K = [Shape(2048, 2048, k) for k in (128, 1024, 4096, 16384, 65536)]
+HOST = [Shape(16, 4096, 4096), Shape(1024, 4096, 4096)]
+# No other section uses this weight, so every M up to this one is new to the libraries.
+UNSEEN = Shape(2000, 2304, 1152)
+CPU = [Shape(1, 4096, 4096), Shape(64, 4096, 4096), Shape(2048, 2048, 2048), Shape(2048, 6144, 8192)]
+
+# Groups, and the shape of an average one.
+GROUPED = [
+    (8, Shape(4, 4096, 14336)),
+    (8, Shape(1024, 4096, 14336)),
+    (32, Shape(8, 4096, 7168)),
+    (32, Shape(256, 4096, 7168)),
+    (128, Shape(32, 1536, 2048)),
+]
+MORE_GROUPED = [
+    (16, Shape(96, 8192, 5120)),
+    (64, Shape(2, 2816, 2048)),
+    (64, Shape(384, 2048, 1408)),
+    (256, Shape(16, 7168, 256)),
+]

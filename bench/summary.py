@@ -1,0 +1,130 @@
+"""The headline figures of each section, as tables of text."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import geometric_mean
+
+import shapes
+from results import Row, shape_of
+
+Table = list[list[str]]
+Groups = Mapping[str, Sequence[Row]]
+
+MATMUL_PAIRS = [
+    ("fp8mm", "rowwise"),
+    ("fp8mm", "tensorwise"),
+    ("fp8mm", "rowwise fast"),
+    ("fp8mm", "bfloat16"),
+    ("fp8mm", "DeepGEMM"),
+    ("fp8mm fast", "rowwise fast"),
+    ("fp8mm fast", "tensorwise fast"),
+    ("fp8mm unchained", "rowwise unchained"),
+    ("fp8mm unchained", "tensorwise unchained"),
+]
+
+
+def summarize(section: str, rows: Sequence[Row], roofline: Sequence[Row]) -> list[Table]:
+    by_regime = _by_regime(rows)
+    each = {row["case"]: [row] for row in rows}
+    match section:
+        case "error":
+            return []
+        case "roofline":
+            return [_limits_table(rows)]
+        case "sustained":
+            return [_speed_table(each, MATMUL_PAIRS, "sustained_us"), _rates_table(rows)]
+        case "host":
+            return [_host_table(rows)]
+        case "invariant":
+            return [_speed_table(by_regime, [("fp8mm invariant", "fp8mm")])]
+        case "odd-n":
+            return [_speed_table(by_regime, [("fp8mm", "fp8mm aligned"), ("fp8mm", "rowwise aligned")])]
+        case "quantize":
+            return [_speed_table(each, [("fp8mm", "compiled"), ("compiled for any M", "compiled")])]
+        case "linear":
+            return [_speed_table(by_regime, [("fp8mm", "bfloat16"), ("fp8mm", "compiled + rowwise")])]
+        case "grouped":
+            main = [row for row in rows if (row["groups"], shape_of(row)) in shapes.GROUPED]
+            groups = {"main cases": main, "others": [row for row in rows if row not in main]}
+            return [_speed_table(groups, [("fp8mm", "torch")])]
+        case "cpu":
+            return [_speed_table(each, [("fp8mm", "astype")])]
+    return [_speed_table(by_regime, MATMUL_PAIRS), _share_table(by_regime, roofline)]
+
+
+def speedups(rows: Iterable[Row], ours: str, peer: str, measure: str = "us") -> list[tuple[float, Row]]:
+    """The peer's time over ours, in each row that has both."""
+    timed = (row for row in rows if {ours, peer} <= row.get(measure, {}).keys())
+    return [(row[measure][peer] / row[measure][ours], row) for row in timed]
+
+
+def _by_regime(rows: Sequence[Row]) -> Groups:
+    groups = {name: [row for row in rows if shapes.regime_of(row["m"]) == name] for name in shapes.REGIMES}
+    return {name: members for name, members in groups.items() if members} | {"all": list(rows)}
+
+
+def _speed_table(groups: Groups, pairs: Sequence[tuple[str, str]], measure: str = "us") -> Table:
+    table = []
+    for ours, peer in pairs:
+        ratios = [speedups(rows, ours, peer, measure) for rows in groups.values()]
+        if any(ratios):
+            table.append([f"{ours} / {peer}", *map(_mean_and_worst, ratios)])
+    several = any(len(rows) > 1 for rows in groups.values())
+    return [["speed: geometric mean (worst case)" if several else "speed", *groups], *table]
+
+
+def _mean_and_worst(ratios: Sequence[tuple[float, Row]]) -> str:
+    if not ratios:
+        return ""
+    worst, row = min(ratios, key=lambda pair: pair[0])
+    mean = f"{geometric_mean(ratio for ratio, _ in ratios):.3f}"
+    return mean if len(ratios) == 1 else f"{mean} ({worst:.3f} at {row['case']})"
+
+
+def _limits(roofline: Sequence[Row]) -> tuple[float, float] | None:
+    """Bytes and floating-point operations per microsecond."""
+    best = {row["limit"]: (shape_of(row), min(row["us"].values())) for row in roofline if row.get("us")}
+    if len(best) < 2:
+        return None
+    return best["memory"][0].traffic / best["memory"][1], best["compute"][0].flops / best["compute"][1]
+
+
+def _limits_table(roofline: Sequence[Row]) -> Table:
+    table = [["best rate of any entrant", "measured"]]
+    if limits := _limits(roofline):
+        table += [["memory", f"{limits[0] / 1e6:.2f} TB/s"], ["compute", f"{limits[1] / 1e6:.0f} TFLOP/s"]]
+    return table
+
+
+def _share_table(groups: Groups, roofline: Sequence[Row]) -> Table:
+    table = [["share of the measured roofline: geometric mean", *groups]]
+    if not (limits := _limits(roofline)):
+        return table
+
+    def share(rows: Sequence[Row], name: str) -> str:
+        timed = [(shape_of(row), row["us"][name]) for row in rows if name in row.get("us", {})]
+        shares = [max(shape.traffic / limits[0], shape.flops / limits[1]) / us for shape, us in timed]
+        return f"{geometric_mean(shares):.0%}" if shares else ""
+
+    names = ("fp8mm", "rowwise", "tensorwise", "fp8mm fast", "rowwise fast")
+    return table + [[name, *(share(rows, name) for rows in groups.values())] for name in names]
+
+
+def _rates_table(rows: Sequence[Row]) -> Table:
+    def rates(row: Row, name: str) -> str:
+        times = [row[measure][name] for measure in ("us", "sustained_us") if name in row.get(measure, {})]
+        return " / ".join(f"{shape_of(row).flops / us / 1e6:.0f}" for us in times)
+
+    names = dict.fromkeys(name for row in rows for name in row.get("us", {}))
+    header = ["TFLOP/s: burst / sustained", *(row["case"] for row in rows)]
+    return [header, *([name, *(rates(row, name) for row in rows)] for name in names)]
+
+
+def _host_table(rows: Sequence[Row]) -> Table:
+    table = [["host time", "case", "measured"]]
+    for ours, peer in (("fp8mm", "rowwise"), ("fp8mm out=", "rowwise"), ("fp8mm out=", "rowwise out=")):
+        table += [[f"{ours} / {peer}", row["case"], f"{1 / ratio:.2f}"] for ratio, row in speedups(rows, ours, peer)]
+    for name in ("fp8mm out=", "rowwise out="):
+        for _, row in speedups(rows, name, f"{name}, new M"):
+            added = row["us"][f"{name}, new M"] - row["us"][name]
+            table.append([f"{name}: added by a new M", row["case"], f"{added:.1f} us"])
+    return table

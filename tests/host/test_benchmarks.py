@@ -1,0 +1,106 @@
+"""Runs every section of bench/ on small shapes, with the CPU in the GPU's place."""
+
+import importlib
+import json
+import sys
+import types
+from pathlib import Path
+
+import pytest
+
+import fp8mm
+
+torch = pytest.importorskip("torch")
+
+BENCH = Path(__file__).parents[2] / "bench"
+
+
+class FixedTimer:
+    """Gives fp8mm 10 ms a call, and every peer 20."""
+
+    gpu_name = "no GPU"
+
+    def race(self, graphs, **_):
+        for graph in graphs.values():
+            graph.replay()
+        return {name: 1e4 if name.startswith("fp8mm") else 2e4 for name in graphs}
+
+
+def scaled_mm(a, b, scale_a, scale_b, *, out_dtype, use_fast_accum=False, out=None):
+    if b.shape[1] % 16:
+        raise RuntimeError("N must be a multiple of 16")
+    assert b.stride(0) == 1
+    return (a.float() @ b.float() * scale_a * scale_b).to(out_dtype)
+
+
+def scaled_grouped_mm(a, b, scale_a, scale_b, *, offs, out_dtype):
+    pieces = zip(a.tensor_split(offs[:-1].tolist()), scale_a.tensor_split(offs[:-1].tolist()), b, scale_b, strict=True)
+    return torch.cat([scaled_mm(x, w, sx[:, None], sw, out_dtype=out_dtype) for x, sx, w, sw in pieces])
+
+
+@pytest.fixture
+def bench(monkeypatch):
+    monkeypatch.syspath_prepend(BENCH)
+    names = [path.stem for path in BENCH.glob("*.py")]
+    modules = types.SimpleNamespace(**{name: importlib.import_module(name) for name in ("run", "rig", "shapes")})
+    shapes, shape = modules.shapes, modules.shapes.Shape
+
+    class CpuRig(modules.rig.Rig):
+        def __init__(self):
+            self.timer, self.device = FixedTimer(), torch.device("cpu")
+
+        def synchronize(self):
+            pass
+
+        def capture(self, entrants, calls):
+            return {
+                name: modules.rig.Graph(lambda e=entrant: e.call(calls - 1), 8) for name, entrant in entrants.items()
+            }
+
+    small = [shape(1, 32, 64), shape(70, 32, 64), shape(520, 16, 32)]
+    modules.rig.Rig, modules.run.unavailable_reason = CpuRig, lambda: None
+    shapes.SUITES.update(suite=small, models=small[:1])
+    shapes.SUSTAINED = shapes.ERROR_AGAINST_K = shapes.HOST = shapes.CPU = small[:1]
+    shapes.MEMORY_BOUND, shapes.COMPUTE_BOUND, shapes.UNSEEN = *small[:2], shape(200, 16, 16)
+    shapes.ODD_N, shapes.QUANTIZED = [shape(3, 21, 32)], [(4, 32)]
+    shapes.GROUPED, shapes.MORE_GROUPED = [(4, shape(1, 16, 32))], [(2, shape(9, 16, 32))]
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    monkeypatch.setattr(torch, "_scaled_grouped_mm", scaled_grouped_mm, raising=False)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    yield modules.run
+    for name in names:
+        sys.modules.pop(name, None)
+
+
+def test_every_section_is_saved_and_can_be_reported_again(bench, tmp_path):
+    assert bench.main(["all", "--out", str(tmp_path), "--commit", "abc123"]) == 0
+    for section in bench.ALL:
+        document = json.loads((tmp_path / f"{section}.json").read_text())
+        assert (document["environment"]["commit"], document["failure"]) == ("abc123", None)
+        assert document["rows"]
+        assert not any("wrong" in row or "refused" in row for row in document["rows"])
+    summary = (tmp_path / "summary.md").read_text()
+    rowwise = next(line for line in summary.partition("## suite")[2].splitlines() if "fp8mm / rowwise " in line)
+    assert [cell.split()[0] for cell in rowwise.split("|")[2:-1]] == ["2.000"] * 4
+    assert bench.write_report(tmp_path) + "\n" == summary
+
+
+def test_a_wrong_result_is_not_timed_and_a_refusal_is_reported(bench, tmp_path, monkeypatch, capsys):
+    def one_element_off(*arguments, matmul=fp8mm.matmul, **options):
+        result = matmul(*arguments, **options)
+        result[-1, -1] += 4
+        return result
+
+    monkeypatch.setattr(fp8mm, "matmul", one_element_off)
+    assert bench.main(["host", "--shapes", "9x21x64", "--out", str(tmp_path)]) == 1
+    (row,) = json.loads((tmp_path / "shapes.json").read_text())["rows"]
+    assert set(row["us"]) == {"bfloat16"}
+    assert {"fp8mm", "fp8mm fast"} <= set(row["wrong"])
+    assert "Refused: rowwise in 1 cases, first 9x21x64: RuntimeError: N must be" in capsys.readouterr().out
+
+
+def test_a_failing_section_loses_no_other(bench, tmp_path, monkeypatch):
+    monkeypatch.delattr(fp8mm, "grouped_matmul")
+    assert bench.main(["grouped", "odd-n", "--out", str(tmp_path)]) == 1
+    assert "grouped_matmul" in json.loads((tmp_path / "grouped.json").read_text())["failure"]
+    assert json.loads((tmp_path / "odd-n.json").read_text())["rows"]
