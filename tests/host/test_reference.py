@@ -139,7 +139,7 @@ def test_special_values_equal_the_recorded_bits():
 
 
 def test_a_changed_bit_in_a_recording_is_noticed():
-    recording = recorder.record("cpu", large_rows=recorder.ROWS)
+    recording = recorder.record("cpu", large_side=recorder.ROWS)
     name = "special_k32_e5m2_e5m2/invariant/bfloat16/relu"
     recording[name][3, 5] ^= 1
     assert mismatches(recording) == {name: 1}

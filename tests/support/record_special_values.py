@@ -15,8 +15,8 @@ import fp8mm
 FORMATS = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
 SPECIALS = np.array([np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0], np.float32)
 ROWS = 24
-# Fast accumulation is left unpromoted only in large problems, so the operands are repeated to this many rows.
-LARGE_ROWS = ROWS * 128
+# Fast accumulation is left unpromoted only in large problems, so operands are repeated and zero-padded to this size.
+LARGE_SIDE = 4096
 
 
 def operand(rng, kind, k, dtype):
@@ -40,12 +40,13 @@ def factor(rng):
     return values
 
 
-def arguments(recording, case, variant, rows=ROWS):
+def arguments(recording, case, variant, side=ROWS):
     """What to pass to matmul for the result `case/variant`."""
     accumulation, out_dtype, epilogue = variant.split("/")
     a, w, scale_a, scale_b, bias = (
-        recording[f"{case}/{name}"][np.arange(rows) % ROWS] for name in ("a", "w", "scale_a", "scale_b", "bias")
+        recording[f"{case}/{name}"][np.arange(side) % ROWS] for name in ("a", "w", "scale_a", "scale_b", "bias")
     )
+    a, w = (np.pad(codes, ((0, 0), (0, max(0, side - codes.shape[1])))) for codes in (a, w))
     options = {"format": tuple(case.split("_")[-2:]), "accumulation": accumulation, "out_dtype": out_dtype}
     if epilogue == "sum":
         return (a, w.T, 1.0, 1.0), options
@@ -53,7 +54,7 @@ def arguments(recording, case, variant, rows=ROWS):
     return (a, w.T, scale_a, scale_b), options | extras
 
 
-def record(device, large_rows=LARGE_ROWS):
+def record(device, large_side=LARGE_SIDE):
     rng, recording = np.random.default_rng(0), {}
     kinds = [("special", 32), ("special", 300), ("codes", 160), ("tiny", 160), ("normal", 160)]
     for (kind, k), a_format, w_format in itertools.product(kinds, FORMATS, FORMATS):
@@ -69,7 +70,7 @@ def record(device, large_rows=LARGE_ROWS):
             variants += [f"invariant/{dtype}/{epilogue}" for dtype in types for epilogue in ("scaled", "relu")]
         for variant in variants:
             is_fast = variant.startswith("fast")
-            operands, options = arguments(recording, case, variant, large_rows if is_fast else ROWS)
+            operands, options = arguments(recording, case, variant, large_side if is_fast else ROWS)
             plan = fp8mm.explain(*operands, **options, device=device)
             if is_fast and (plan.promotes or plan.split_k > 1):
                 print(f"{case}/{variant} is left out: {plan.kernel} promotes or splits K")
