@@ -18,6 +18,8 @@ import fp8mm
 
 __all__ = ["matmul"]
 
+_DLPACK_CUDA = 2
+
 
 def matmul(
     a: Any,
@@ -39,6 +41,9 @@ def matmul(
     """
     from fp8mm._cpu import emulating_tensor_cores  # not at the top, since NumPy and ml_dtypes are slow to import
 
+    kind, ordinal = a.__dlpack_device__() if hasattr(a, "__dlpack_device__") else (None, None)
+    if kind == _DLPACK_CUDA:
+        raise ValueError(f"a is on cuda:{ordinal}, but the reference runs on the CPU. Copy the arrays to the host.")
     with emulating_tensor_cores():
         return fp8mm.matmul(
             a,

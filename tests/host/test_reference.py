@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support import record_special_values as recorder
+from support.stand_in import with_stand_in
 
 import fp8mm
 from fp8mm import reference
@@ -111,6 +112,13 @@ def test_bad_arguments_are_refused_as_by_matmul():
     a, b = golden_operands("k32_rand_e4m3")
     with pytest.raises(ValueError, match="scale_b has shape"):
         reference.matmul(a, b, 1.0, np.ones((b.shape[1], 1), np.float32))
+
+
+@with_stand_in()
+def test_gpu_arrays_are_refused():
+    a, b = map(fp8mm.to_device, golden_operands("k32_rand_e4m3"))
+    with pytest.raises(ValueError, match="a is on cuda:0, but the reference runs on the CPU"):
+        reference.matmul(a, b, 1.0, 1.0)
 
 
 @pytest.mark.parametrize("accumulation", ["accurate", "fast"])
