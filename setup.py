@@ -1,5 +1,6 @@
 """Builds the Cython extensions against the stable ABI, and compiles kernels/ to cubins."""
 
+import importlib.util
 import os
 import sys
 from pathlib import Path
@@ -11,18 +12,21 @@ from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-# An isolated build does not put the source folder on the path.
-sys.path.insert(0, str(Path(__file__).parent))
-
-from kernels.build import build as build_kernels
-
 JOBS = len(os.sched_getaffinity(0))
+
+
+def build_kernels(target: Path) -> None:
+    # Imported under another name: `kernels` is also a package on PyPI, whose setuptools plugin must still find itself.
+    spec = importlib.util.spec_from_file_location("fp8mm_kernels", "kernels/__init__.py")
+    assert spec is not None
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    importlib.import_module("fp8mm_kernels.build").build(target, cache=Path("build", "kernel-cache"))
 
 
 class BuildWithKernels(build_ext):  # type: ignore[misc]
     def run(self) -> None:
         package = Path("fp8mm") if self.inplace or self.editable_mode else Path(self.build_lib, "fp8mm")
-        build_kernels(package / "_cubins", cache=Path("build", "kernel-cache"))
+        build_kernels(package / "_cubins")
         super().run()
 
 
@@ -43,7 +47,6 @@ setup(
     ext_modules=cythonize(
         [extension(source) for source in sorted(Path("fp8mm").rglob("*.pyx"))],
         build_dir="build/cython",
-        nthreads=JOBS,
         compiler_directives={"language_level": 3, "boundscheck": False, "cdivision": True},
     ),
     cmdclass={"build_ext": BuildWithKernels},

@@ -11,9 +11,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from kernels.codegen import generated_headers
-from kernels.nvrtc import BuildError, Compiler
-from kernels.variants import VARIANTS, Variant
+from .codegen import generated_headers
+from .nvrtc import BuildError, Compiler
+from .variants import VARIANTS, Variant
 
 SOURCES = Path(__file__).parent
 UTILITY_MODULES = ("quantize", "dequantize", "repack", "idle")

@@ -1,6 +1,6 @@
 """The source text that differs from one GEMM variant to the next."""
 
-from kernels.variants import Variant
+from .variants import Variant
 
 SCHEDULES = {"cooperative": "kCooperative", "pingpong": "kPingPong", "skinny": "kSkinny"}
 

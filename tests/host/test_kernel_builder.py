@@ -16,10 +16,10 @@ if not list(importlib.metadata.distributions(name="nvidia-cuda-nvrtc-cu12")) or 
     pytest.skip("needs the build requirements and the kernels' sources", allow_module_level=True)
 
 # The checkout stays off the path, where its unbuilt fp8mm would hide the installed one.
-spec = importlib.util.spec_from_file_location("kernels", CHECKOUT / "kernels" / "__init__.py")
-sys.modules["kernels"] = importlib.util.module_from_spec(spec)
+spec = importlib.util.spec_from_file_location("fp8mm_kernels", CHECKOUT / "kernels" / "__init__.py")
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 build, codegen, nvrtc, variants = (
-    importlib.import_module(f"kernels.{name}") for name in ("build", "codegen", "nvrtc", "variants")
+    importlib.import_module(f"{spec.name}.{name}") for name in ("build", "codegen", "nvrtc", "variants")
 )
 
 
