@@ -1,12 +1,16 @@
 """The driver layer on a real driver, with cuda-python as the independent witness."""
 
 import ctypes
+import os
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
-from fp8mm import _driver, _stream_memory, driver
+from fp8mm import _cli, _driver, _stream_memory, driver
 
 pytestmark = pytest.mark.gpu
 
@@ -136,3 +140,37 @@ def test_a_stream_waits_for_the_value_and_then_writes(cuda):
     assert words[1] == 42
     result_of(cuda.cuStreamDestroy(stream))
     result_of(cuda.cuMemFreeHost(host))
+
+
+def test_doctor_passes(ordinal, capsys):
+    status = _cli.main(["doctor", "--require-gpu"])
+    output = " ".join(capsys.readouterr().out.split())
+    assert status == 0, output
+    assert f"ok stream memory operations on cuda:{ordinal} ok GEMM on cuda:{ordinal}" in output
+
+
+FORK_BEFORE_AND_AFTER = """
+import os
+import numpy as np
+import fp8mm
+
+def use_the_gpu():
+    try:
+        print(fp8mm.to_device(np.ones(3, np.float32)).numpy().sum(), flush=True)
+    except fp8mm.DriverError as error:
+        print(error.code, flush=True)
+
+for _ in range(2):
+    if os.fork() == 0:
+        use_the_gpu()
+        os._exit(0)
+    os.wait()
+    use_the_gpu()
+"""
+
+
+def test_a_fork_works_before_initialization_and_is_refused_after(tmp_path):
+    environment = os.environ | {"PYTHONPATH": str(Path(driver.__file__).parents[1])}
+    command = [sys.executable, "-c", FORK_BEFORE_AND_AFTER]
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=60)
+    assert result.stdout.split() == ["3.0", "3.0", "-4", "3.0"], result.stderr

@@ -194,10 +194,13 @@ class StandIn:
     def allocate(self, size):
         return self._create("cuMemAlloc", ctypes.c_size_t(size)).value
 
+    def create_stream(self):
+        return self._create("cuStreamCreate", 1).value
+
     @contextmanager
     def capture(self):
         """Yields a stream that is being captured in the strictest mode, and fails if the capture was spoiled."""
-        stream = self._create("cuStreamCreate", 1)
+        stream = ctypes.c_void_p(self.create_stream())
         self.call("cuStreamBeginCapture", stream, 0)
         yield stream.value
         self.call("cuStreamEndCapture", stream, ctypes.byref(ctypes.c_void_p()))

@@ -19,9 +19,9 @@ static struct {
 } capture;
 static _Thread_local CUstreamCaptureMode thread_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
-// Small handles are default streams, or made up by a test: they belong to whichever context is current.
+// The default streams belong to whichever context is current.
 CUresult check_stream(CUstream stream) {
-  return (size_t)stream < 65536 || stream->gpu == current_gpu() ? CUDA_SUCCESS : CUDA_ERROR_INVALID_HANDLE;
+  return stream <= CU_STREAM_PER_THREAD || stream->gpu == current_gpu() ? CUDA_SUCCESS : CUDA_ERROR_INVALID_HANDLE;
 }
 
 bool is_capturing(CUstream stream) { return stream && stream == capture.stream; }
