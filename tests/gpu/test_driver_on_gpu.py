@@ -66,23 +66,29 @@ def encode_with_cuda_python(cuda, address, dtype, shape, strides, box, options):
         return getattr(enumeration, f"CU_TENSOR_MAP_{prefix}{f'{size}B' if size else 'NONE'}")
 
     promotion = options.get("l2_promotion")
-    tensor_map = result_of(
-        cuda.cuTensorMapEncodeTiled(
-            getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{dtype.upper()}"),
-            len(shape),
-            address,
-            [cuda.cuuint64_t(size) for size in shape],
-            # At rank 1 the driver reads no stride, but still wants an array.
-            [cuda.cuuint64_t(stride) for stride in strides or [0]],
-            [cuda.cuuint32_t(side) for side in box],
-            [cuda.cuuint32_t(step) for step in options.get("element_strides", [1] * len(shape))],
-            in_bytes(cuda.CUtensorMapInterleave, "INTERLEAVE_", options.get("interleave")),
-            in_bytes(cuda.CUtensorMapSwizzle, "SWIZZLE_", options.get("swizzle")),
-            in_bytes(cuda.CUtensorMapL2promotion, "L2_PROMOTION_L2_" if promotion else "L2_PROMOTION_", promotion),
-            cuda.CUtensorMapFloatOOBfill(int(options.get("oob_fill") == "nan")),
-        )
+    arguments = (
+        getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{dtype.upper()}"),
+        len(shape),
+        address,
+        [cuda.cuuint64_t(size) for size in shape],
+        # At rank 1 the driver reads no stride, but still wants an array.
+        [cuda.cuuint64_t(stride) for stride in strides or [0]],
+        [cuda.cuuint32_t(side) for side in box],
+        [cuda.cuuint32_t(step) for step in options.get("element_strides", [1] * len(shape))],
+        in_bytes(cuda.CUtensorMapInterleave, "INTERLEAVE_", options.get("interleave")),
+        in_bytes(cuda.CUtensorMapSwizzle, "SWIZZLE_", options.get("swizzle")),
+        in_bytes(cuda.CUtensorMapL2promotion, "L2_PROMOTION_L2_" if promotion else "L2_PROMOTION_", promotion),
+        cuda.CUtensorMapFloatOOBfill(int(options.get("oob_fill") == "nan")),
     )
-    return ctypes.string_at(tensor_map.getPtr(), 128)
+    # cuda-python keeps the map inside a Python object, aligned to only 16 bytes where the driver asks for 64.
+    # Each placeholder takes the slot just tried, so that the next attempt gets another.
+    placeholders = []
+    for _ in range(64):
+        code, tensor_map = cuda.cuTensorMapEncodeTiled(*arguments)
+        if code == 0:
+            return ctypes.string_at(tensor_map.getPtr(), 128)
+        placeholders.append(cuda.CUtensorMap())
+    pytest.fail(f"cuda-python's cuTensorMapEncodeTiled returned {code!r}")
 
 
 DTYPES = "uint8 uint16 uint32 int32 uint64 int64 float16 float32 float64 bfloat16 float32_ftz tfloat32 tfloat32_ftz"
