@@ -1,0 +1,208 @@
+"""Converting models, and casting, saving and loading their FP8 layers."""
+
+import copy
+import weakref
+
+import pytest
+
+import fp8mm
+
+torch = pytest.importorskip("torch")
+
+from torch import nn  # noqa: E402
+
+from fp8mm.torch import Linear, convert  # noqa: E402
+
+E4M3 = torch.float8_e4m3fn
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def language_model():
+    def block():
+        return nn.ModuleDict({"up_proj": nn.Linear(20, 32), "down_proj": nn.Linear(32, 20, bias=False)})
+
+    layers = nn.ModuleList([block(), block()])
+    return nn.ModuleDict({"embed": nn.Embedding(50, 20), "layers": layers, "lm_head": nn.Linear(20, 50, bias=False)})
+
+
+def fp8_names(model):
+    return [name for name, module in model.named_modules(remove_duplicate=False) if isinstance(module, Linear)]
+
+
+def layout(state):
+    return {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in state.items()}
+
+
+def checkpoint(**changes):
+    return {"weight": torch.randn(6, 20).to(E4M3), "weight_scale": torch.rand(6, 1)} | changes
+
+
+def test_convert_leaves_the_head_and_says_so():
+    model = language_model()
+    report = convert(model)
+    assert report.converted == fp8_names(model) == [f"layers.{i}.{n}_proj" for i in (0, 1) for n in ("up", "down")]
+    assert str(report) == "Converted 4 of 5 linear layers to FP8.\n  left lm_head: skip names it"
+    assert convert(model).converted == []
+
+
+@pytest.mark.parametrize(
+    ("skip", "left"),
+    [
+        ((), set()),
+        ("down_proj", {"layers.0.down_proj", "layers.1.down_proj"}),
+        (["layers.0", "lm_head"], {"layers.0.up_proj", "layers.0.down_proj", "lm_head"}),
+        (iter(["1.*_proj"]), {"layers.1.up_proj", "layers.1.down_proj"}),
+        (lambda name, layer: layer.out_features == 50, {"lm_head"}),
+    ],
+)
+def test_skip(skip, left):
+    model = language_model()
+    assert set(convert(model, skip).skipped) == left
+    assert {name for name, module in model.named_modules() if type(module) is nn.Linear} == left
+
+
+def test_mistakes_in_converts_arguments_are_pointed_out():
+    with pytest.warns(UserWarning, match="'proj', which matches no linear layer"):
+        convert(language_model(), skip="proj")
+    with pytest.raises(TypeError, match="skip holds None"):
+        convert(language_model(), skip=None)
+    with pytest.raises(TypeError, match="from_linear"):
+        convert(nn.Linear(2, 2))
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_tied_weights_are_left_unless_untie_is_set(device):
+    model = language_model().to(device)
+    model.lm_head.weight = model.embed.weight
+    assert convert(model, skip=()).skipped == {"lm_head": "its weight is tied to embed.weight"}
+    assert convert(model, skip=(), untie=True).converted == ["lm_head"]
+    assert model.embed.weight.dtype == torch.float32
+
+
+def test_a_layer_under_two_names_stays_one_layer():
+    model = nn.Sequential(*[nn.Linear(8, 8)] * 2)
+    assert convert(model).converted == fp8_names(model) == ["0", "1"]
+    assert model[0] is model[1]
+
+
+def test_layers_that_a_swap_would_break_are_left():
+    class Doubling(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model = nn.Sequential(
+        nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), Doubling(8, 8), nn.Linear(8, 8)
+    ).eval()
+    model[2].register_forward_hook(lambda *_: None)
+    reasons = convert(model).skipped
+    assert fp8_names(model) == []
+    assert "reads its weight" in reasons["0.self_attn.out_proj"]
+    assert "reads its weight" in reasons["0.linear1"]
+    assert "Doubling" in reasons["1"]
+    assert "hooks" in reasons["2"]
+
+
+def test_each_weight_is_freed_before_the_next_is_quantized():
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(3)))
+    weights, alive = [weakref.ref(layer.weight) for layer in model], []
+    convert(model, skip=lambda *_: alive.append(sum(weight() is not None for weight in weights)))
+    assert alive == [3, 2, 1]
+
+
+@pytest.mark.parametrize(
+    ("cast", "dtype"),
+    [
+        (lambda layer: layer.half(), torch.float16),
+        (lambda layer: layer.to("cpu", torch.bfloat16), torch.bfloat16),
+        (lambda layer: layer.double(), torch.float64),
+        (lambda layer: layer.type(torch.float16), torch.float16),
+        (lambda layer: copy.deepcopy(layer).share_memory(), torch.float32),
+    ],
+)
+def test_casts_reach_only_the_bias(cast, dtype):
+    layer = Linear.from_linear(nn.Linear(20, 6))
+    layer.input_scale = torch.tensor([1e-9])
+    before = {name: tensor.clone() for name, tensor in layer.named_buffers()}
+    layer = cast(nn.Sequential(layer))[0]
+    assert layer.bias.dtype == dtype
+    assert layout(dict(layer.named_buffers())) == layout(before)
+    assert all(torch.equal(tensor.float(), before[name].float()) for name, tensor in layer.named_buffers())
+
+
+def test_the_state_dict_has_the_layout_of_per_channel_checkpoints():
+    layer = Linear.from_linear(nn.Linear(20, 6, dtype=torch.bfloat16))
+    expected = {"weight": (E4M3, (6, 20)), "weight_scale": (torch.float32, (6, 1)), "bias": (torch.bfloat16, (6,))}
+    assert layout(layer.state_dict()) == layout(Linear(20, 6, dtype=torch.bfloat16).state_dict()) == expected
+
+
+@pytest.mark.parametrize("way", ["copy", "assign", "to_empty"])
+def test_a_model_round_trips_through_safetensors(tmp_path, way):
+    safetensors = pytest.importorskip("safetensors.torch")
+
+    def model():
+        return nn.Sequential(nn.Linear(20, 32), nn.Linear(32, 6))
+
+    saved = model()
+    convert(saved, amax_limit=1.5)
+    saved[1].amax_limit, saved[1].input_scale = None, torch.tensor([0.01])
+    safetensors.save_file(saved.state_dict(), tmp_path / "model.safetensors")
+    with torch.device("cpu" if way == "copy" else "meta"):
+        loaded = model()
+    convert(loaded)
+    if way == "to_empty":
+        loaded.to_empty(device="cpu")
+    loaded.load_state_dict(safetensors.load_file(tmp_path / "model.safetensors"), assign=way == "assign")
+    x = torch.randn(4, 20)
+    assert torch.equal(loaded(x), saved(x))
+    assert layout(loaded.state_dict()) == layout(saved.state_dict())
+    assert loaded[0].weight.stride() == (32, 1)  # padded again, to be read in place
+
+
+@pytest.mark.parametrize(
+    ("changes", "options"),
+    [
+        pytest.param({"weight_scale": torch.linspace(1, 2, 6).bfloat16()[:, None]}, {}, id="per channel"),
+        pytest.param({"weight_scale": torch.linspace(1, 2, 6)}, {}, id="flat"),
+        pytest.param({"weight_scale": torch.tensor(0.3)}, {}, id="0-d"),
+        pytest.param(
+            {"weight_scale": torch.tensor([0.3]).half(), "input_scale": torch.tensor([0.25]).half()},
+            {"input_scale": 0.25},
+            id="static per tensor",
+        ),
+        pytest.param({"input_scale_ub": torch.tensor([0.5])}, {"amax_limit": 0.5}, id="fbgemm_fp8"),
+    ],
+)
+def test_other_tools_checkpoints_load(changes, options):
+    state, layer, x = checkpoint(**changes), Linear(20, 6, bias=False), torch.randn(4, 20)
+    given = layout(state)
+    layer.load_state_dict(state)
+    assert torch.equal(layer(x), fp8mm.linear(x, state["weight"], state["weight_scale"], device="cpu", **options))
+    assert layout(layer.state_dict())["weight_scale"] in ((torch.float32, (6, 1)), (torch.float32, (1,)))
+    assert layout(state) == given
+
+
+def test_loading_keeps_the_addresses_that_a_cuda_graph_would_hold():
+    layer = Linear(20, 6, bias=False)
+    addresses = [tensor.data_ptr() for tensor in layer.buffers()]
+    layer.load_state_dict(checkpoint())
+    assert [tensor.data_ptr() for tensor in layer.buffers()] == addresses
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"weight": torch.ones(6, 20)}, "weight has dtype torch.float32"),
+        ({"weight": torch.ones(6, 20).to(torch.float8_e4m3fnuz)}, "weight has dtype torch.float8_e4m3fnuz"),
+        ({"weight": torch.ones(20, 6).to(E4M3)}, "size mismatch for weight"),
+        ({"weight_scale": torch.ones(1, 20)}, r"weight_scale has shape \(1, 20\)"),
+        ({"weight_scale_inv": torch.ones(1, 1)}, "block scale"),
+        ({"input_scale": torch.ones(20)}, r"input_scale has shape \(20,\)"),
+    ],
+)
+def test_checkpoints_that_would_load_wrongly_are_refused_even_when_not_strict(changes, message):
+    with pytest.raises(RuntimeError, match=message):
+        Linear(20, 6, bias=False).load_state_dict(checkpoint(**changes), strict=False)
