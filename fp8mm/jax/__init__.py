@@ -1,0 +1,95 @@
+"""The operations as XLA custom calls, which work under jax.jit on a Hopper GPU and on the CPU."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from fp8mm.jax._handlers import GEMM_TARGET, HANDLERS, QUANTIZE_TARGET
+from fp8mm.jax._tracing import trace_gemm, trace_quantize
+
+__all__ = ["grouped_matmul", "linear", "matmul", "quantize"]
+
+for (_target, _platform), _handler in HANDLERS.items():
+    jax.ffi.register_ffi_target(_target, _handler, platform=_platform)
+
+
+def _call(
+    target: str, arguments: list[jax.Array], results: list[jax.ShapeDtypeStruct], attributes: dict[str, Any]
+) -> list[jax.Array]:
+    """Returns the results, less the scratch."""
+    if not any(result.size for result in results[:-1]):  # XLA cannot capture a call that launches nothing
+        return [jnp.zeros(result.shape, result.dtype) for result in results[:-1]]
+    return list(jax.ffi.ffi_call(target, results, vmap_method="sequential")(*arguments, **attributes)[:-1])
+
+
+def _multiply(*operands: ArrayLike | None, **options: Any) -> jax.Array:
+    return _call(GEMM_TARGET, *trace_gemm(*operands, **options))[0]
+
+
+def matmul(
+    a: ArrayLike,
+    b: ArrayLike,
+    scale_a: ArrayLike,
+    scale_b: ArrayLike,
+    *,
+    bias: ArrayLike | None = None,
+    activation: str | None = None,
+    out_dtype: DTypeLike | None = None,
+    accumulation: str = "accurate",
+    format: str | tuple[str, str] | None = None,
+) -> jax.Array:
+    """`fp8mm.matmul`, 2-D or batched. Keep weights as [N, K] and pass `w.T`, which costs nothing under jax.jit."""
+    options = {"activation": activation, "out_dtype": out_dtype, "accumulation": accumulation, "format": format}
+    return _multiply(a, b, scale_a, scale_b, bias=bias, **options)
+
+
+def grouped_matmul(
+    a: ArrayLike,
+    b: ArrayLike,
+    scale_a: ArrayLike,
+    scale_b: ArrayLike,
+    offsets: ArrayLike,
+    *,
+    bias: ArrayLike | None = None,
+    activation: str | None = None,
+    out_dtype: DTypeLike | None = None,
+    accumulation: str = "accurate",
+    format: str | tuple[str, str] | None = None,
+) -> jax.Array:
+    """`fp8mm.grouped_matmul`. The offsets may be traced: new routing needs no new compilation."""
+    options = {"activation": activation, "out_dtype": out_dtype, "accumulation": accumulation, "format": format}
+    return _multiply(a, b, scale_a, scale_b, offsets=offsets, is_grouped=True, bias=bias, **options)
+
+
+def linear(
+    x: ArrayLike,
+    weight: ArrayLike,
+    weight_scale: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    input_scale: ArrayLike | None = None,
+    amax_limit: float | None = None,
+    activation: str | None = None,
+    out_dtype: DTypeLike | None = None,
+    accumulation: str = "accurate",
+    format: str | None = None,
+) -> jax.Array:
+    """`fp8mm.linear`: quantizes `x` and multiplies it by the transpose of the FP8 `weight` [N, K]."""
+    if input_scale is not None and amax_limit is not None:
+        raise ValueError(
+            f"amax_limit is {amax_limit!r}, but with input_scale there is no maximum to cap. Pass only one."
+        )
+    options = {"activation": activation, "out_dtype": out_dtype, "accumulation": accumulation, "format": format}
+    return _multiply(x, weight, input_scale, weight_scale, amax_limit=amax_limit, is_linear=True, bias=bias, **options)
+
+
+def quantize(
+    x: ArrayLike, *, axis: int | None = -1, format: str = "e4m3", amax_limit: float | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """`fp8mm.quantize`: returns FP8 `data` and a float32 `scale` such that `data * scale` approximates `x`."""
+    data, scale = _call(QUANTIZE_TARGET, *trace_quantize(x, axis, format, amax_limit))
+    if axis is None:
+        return data, scale
+    return jnp.moveaxis(data, -1, axis), jnp.moveaxis(scale, -1, axis)

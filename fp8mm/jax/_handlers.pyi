@@ -1,0 +1,3 @@
+GEMM_TARGET: str
+QUANTIZE_TARGET: str
+HANDLERS: dict[tuple[str, str], object]

@@ -1,0 +1,178 @@
+"""fp8mm.jax, through XLA's own runtime."""
+
+import functools
+
+import numpy as np
+import pytest
+from support.products import (
+    BFLOAT16,
+    E4M3,
+    E5M2,
+    assert_equal,
+    assert_within_bound,
+    encoded,
+    exact_problem,
+    integers,
+    powers_of_two,
+    product,
+    quantized,
+)
+
+jax = pytest.importorskip("jax")
+
+import fp8mm.jax  # noqa: E402
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    try:
+        return jax.devices(request.param)[0]
+    except RuntimeError:
+        pytest.skip("needs a CUDA build of JAX")
+
+
+@pytest.fixture
+def jitted(device):
+    """Calls an operation under jax.jit, with its arrays traced and the rest static. Returns NumPy arrays."""
+
+    def call(operation, **arguments):
+        arrays = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
+        static = {name: value for name, value in arguments.items() if name not in arrays}
+        results = jax.jit(functools.partial(operation, **static))(**jax.device_put(arrays, device))
+        assert all(result.devices() == {device} for result in jax.tree.leaves(results))
+        return jax.tree.map(np.asarray, results)
+
+    return call
+
+
+@pytest.mark.parametrize("shape", [(16, 128, 256), (200, 136, 128), (3, 5, 7), (0, 4, 16), (3, 4, 0)])
+def test_matmul(jitted, shape):
+    problem = exact_problem(*shape)
+    assert_equal(jitted(fp8mm.jax.matmul, **problem), product(**problem), BFLOAT16)
+
+
+def test_matmul_with_every_option(jitted, rng):
+    a, b = integers(rng, (2, 3, 32), E5M2), integers(rng, (32, 24))
+    result = jitted(
+        fp8mm.jax.matmul,
+        a=a.view(np.uint8),
+        b=b.view(np.uint8),
+        scale_a=0.5,
+        scale_b=np.array([2], BFLOAT16),
+        format=("e5m2", "e4m3"),
+        activation="relu",
+        accumulation="invariant",
+        out_dtype=jax.numpy.float16,
+    )
+    assert_equal(result, np.maximum(product(a, b, 0.5, 2), 0), np.float16)
+
+
+def test_invariant_accumulation_has_the_references_bits(jitted, rng):
+    a, b = rng.random((4, 512)).astype(E4M3), rng.random((512, 16)).astype(E4M3)
+    result = jitted(fp8mm.jax.matmul, a=a, b=b, scale_a=1, scale_b=1, accumulation="invariant", out_dtype="float32")
+    np.testing.assert_array_equal(result, fp8mm.reference.matmul(a, b, 1, 1, out_dtype="float32"))
+
+
+def test_batched_matmul(jitted, rng):
+    problem = {
+        "a": integers(rng, (3, 5, 32)),
+        "b": integers(rng, (3, 32, 24)),
+        "scale_a": powers_of_two(rng, (3, 5, 1)),
+        "scale_b": powers_of_two(rng, (3, 1, 24)),
+        "bias": integers(rng, (3, 1, 24), np.float32),
+    }
+    assert_equal(jitted(fp8mm.jax.matmul, **problem, out_dtype="float32"), product(**problem))
+
+
+def test_grouped_matmul_follows_new_offsets_without_recompiling(device, rng):
+    a, b = integers(rng, (9, 32)), integers(rng, (3, 32, 24))
+    scale_a, scale_b, bias = powers_of_two(rng, (9, 1)), powers_of_two(rng, (3, 24)), integers(rng, (3, 24), np.float32)
+    operands = jax.device_put((a, b, scale_a, scale_b, np.zeros(3, np.int32), bias), device)
+    function = jax.jit(lambda *arrays: fp8mm.jax.grouped_matmul(*arrays[:5], bias=arrays[5], out_dtype="float32"))
+    compiled = function.lower(*operands).compile()
+    for ends in [2, 2, 9], [0, 6, 7]:
+        expected = np.zeros((9, 24))
+        for group, rows in enumerate(map(slice, [0, *ends], ends)):
+            expected[rows] = product(a[rows], b[group], scale_a[rows], scale_b[group], bias[group])
+        offsets = jax.device_put(np.array(ends, np.int32), device)
+        assert_equal(np.asarray(compiled(*operands[:4], offsets, operands[5])), expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((5, 256), -1), ((5, 37), 0), ((2, 3, 9), 1), ((5, 37), None), ((), None), ((3, 0), -1)]
+)
+def test_quantize(jitted, rng, shape, axis):
+    x = np.asarray(rng.standard_normal(shape)).astype(BFLOAT16)
+    data, scale = jitted(fp8mm.jax.quantize, x=x, axis=axis, format="e5m2", amax_limit=1.5)
+    expected_data, expected_scale = quantized(x, axis, E5M2, 1.5)
+    assert data.dtype == E5M2
+    np.testing.assert_array_equal(data.view(np.uint8), expected_data.view(np.uint8), strict=True)
+    np.testing.assert_array_equal(scale, expected_scale, strict=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"amax_limit": 1.0}, {"input_scale": 0.25}])
+def test_linear(jitted, rng, options):
+    x = rng.standard_normal((2, 3, 40)).astype(np.float16)
+    weight, scale, bias = integers(rng, (24, 40)), powers_of_two(rng, (24, 1)), integers(rng, 24, np.float16)
+    result = jitted(fp8mm.jax.linear, x=x, weight=weight, weight_scale=scale, bias=bias, **options)
+    a, scale_a = (encoded(x.astype(np.float32), 4), 0.25) if "input_scale" in options else quantized(x, **options)
+    assert result.dtype == np.float16
+    assert_within_bound(result, a, weight.T, scale_a, scale.T, bias)
+
+
+def test_a_chain_of_layers_repeats_with_new_inputs(device, rng):
+    """On a GPU it is long enough for XLA to make a CUDA graph of it, and to reuse one scratch buffer."""
+    weight = jax.device_put(integers(rng, (72, 72)), device)
+
+    def chain(x, weight, scale):
+        for _ in range(8):
+            x = fp8mm.jax.linear(x, weight, scale)
+        return x
+
+    compiled = jax.jit(chain)
+    for _ in range(3):
+        x = jax.device_put(rng.standard_normal((5, 72)).astype(BFLOAT16), device)
+        result = np.asarray(compiled(x, weight, 0.0625))
+        assert np.isfinite(result).all()
+        assert_equal(result, np.asarray(chain(x, weight, 0.0625)), BFLOAT16)
+
+
+def test_vmap(device, rng):
+    a, b = integers(rng, (3, 4, 32)), integers(rng, (32, 8))
+    mapped = jax.vmap(lambda a, b: fp8mm.jax.matmul(a, b, 1.0, 2.0), in_axes=(0, None))
+    assert_equal(np.asarray(mapped(*jax.device_put((a, b), device))), product(a, b, 1, 2), BFLOAT16)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"a": np.ones((4, 32), np.float32)}, TypeError, "a has dtype float32"),
+        ({"scale_b": np.ones((8, 1), np.float32)}, ValueError, r"scale_b has shape \(8, 1\); b is \(32, 8\)"),
+        ({"scale_a": None}, TypeError, "scale_a is None"),
+        ({"activation": "tanh"}, ValueError, "activation is 'tanh'"),
+    ],
+)
+def test_bad_arguments_are_refused_while_tracing(changes, error, message):
+    with pytest.raises(error, match=message):
+        jax.eval_shape(lambda: fp8mm.jax.matmul(**exact_problem(4, 8, 32) | changes))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"input_scale": 0.0}, "must be finite"), ({"input_scale": 1.0, "amax_limit": 2.0}, "Pass only one")],
+)
+def test_linear_refuses_bad_input_scaling(rng, options, message):
+    with pytest.raises(ValueError, match=message):
+        fp8mm.jax.linear(np.ones((2, 16), np.float32), integers(rng, (4, 16)), 1.0, **options)
+
+
+def test_bad_offsets_are_refused_on_the_cpu(rng):
+    operands = jax.device_put((integers(rng, (4, 16)), integers(rng, (2, 16, 8))), jax.devices("cpu")[0])
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=r"offsets\[1\] is 1"):
+        fp8mm.jax.grouped_matmul(*operands, 1.0, 1.0, np.array([3, 1], np.int32)).block_until_ready()
+
+
+def test_a_gradient_is_refused_rather_than_dropped(rng):
+    weight = integers(rng, (4, 16))
+    with pytest.raises(ValueError, match="cannot be differentiated"):
+        jax.grad(lambda x: fp8mm.jax.linear(x, weight, 1.0).sum())(np.ones(16, np.float32))
