@@ -13,6 +13,7 @@ from results import Row
 from rig import Entrant, Rig
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fp8mm._device import unavailable_reason
 from fp8mm.torch import convert
@@ -73,8 +74,7 @@ class DecoderLayer(nn.Module):
     def forward(self, x: Tensor, rotation: Tensor, cache: Tensor) -> Tensor:
         x = x + self.o_proj(self.attend(self.qkv_proj(self.attention_norm(x)), rotation, cache))
         gate, up = self.gate_up_proj(self.mlp_norm(x)).chunk(2, -1)
-        x = x + self.down_proj(functional.silu(gate) * up)
-        return x
+        return torch.add(x, self.down_proj(functional.silu(gate) * up))
 
     def attend(self, qkv: Tensor, rotation: Tensor, cache: Tensor) -> Tensor:
         """The cache is [2, batch, kv_heads, context, HEAD], and its last positions are the new tokens'."""
@@ -85,9 +85,10 @@ class DecoderLayer(nn.Module):
         qk = torch.addcmul(qk * rotation[0], qk.roll(HEAD // 2, -1), rotation[1]).transpose(1, 2)
         cache[0, :, :, -tokens:] = qk[:, heads:]
         cache[1, :, :, -tokens:] = vectors[:, :, -kv_heads:].transpose(1, 2)
-        mixed = functional.scaled_dot_product_attention(
-            qk[:, :heads], cache[0], cache[1], is_causal=tokens > 1, enable_gqa=True
-        )
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # PyTorch's own choice changes from version to version
+            mixed = functional.scaled_dot_product_attention(
+                qk[:, :heads], cache[0], cache[1], is_causal=tokens > 1, enable_gqa=True
+            )
         return mixed.transpose(1, 2).reshape(batch, tokens, -1)
 
 

@@ -78,8 +78,12 @@ def test_scaled_mm_equals_pytorchs(device, is_tensorwise, fast):
     a, b, scale_a, scale_b = rowwise(device, 32, 48, 64)
     if is_tensorwise:
         scale_a, scale_b = scales(device), scales(device)
-    arguments = a, b, scale_a, scale_b, integers(device, 48, dtype=torch.bfloat16), None, torch.bfloat16, fast
-    assert_equal(scaled_mm(*arguments), torch._scaled_mm(*arguments), torch.bfloat16)
+    bias = integers(device, 48, dtype=torch.bfloat16)
+    arguments = a, b, scale_a, scale_b, bias, None, torch.bfloat16, fast
+    result = scaled_mm(*arguments)
+    assert_equal(result, product(a, b, scale_a, scale_b) + bias, torch.bfloat16)
+    if is_tensorwise or device == "cuda":  # PyTorch 2.11 takes no rowwise scales on the CPU
+        assert_equal(result, torch._scaled_mm(*arguments), torch.bfloat16)
 
 
 def test_scaled_mm_takes_sizes_and_layouts_that_pytorch_refuses(device):

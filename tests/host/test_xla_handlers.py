@@ -1,6 +1,7 @@
 """The CUDA handlers, called by XLA's CPU runtime against the stand-in driver, and our declarations of XLA's ABI."""
 
 import ctypes
+import os
 from pathlib import Path
 from unittest import mock
 
@@ -58,6 +59,7 @@ def test_our_declarations_match_jaxlibs_header(tmp_path):
 def relay_cuda_handlers(folder):
     """Imports fp8mm.jax with its CUDA handlers in the place of its CPU ones, in a JAX that claims to have a GPU."""
     jax.config.update("jax_platforms", "cpu")
+    os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"  # or an installed CUDA plugin would question the stand-in
     include = f"-I{jax.ffi.include_dir()}"
     relay = ctypes.CDLL(compile_shared_library(SUPPORT / "xla_relay.c", Path(folder, "relay.so"), include))
     address_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
