@@ -4,24 +4,28 @@ from libc.stdint cimport uintptr_t
 
 from fp8mm._driver cimport Status, raise_for
 from fp8mm._fill cimport dense_like
-from fp8mm._launch cimport (
-    GemmPlan,
-    describe_gemm,
-    launch_copy,
-    launch_dequantize,
-    launch_gemm,
-    launch_quantize,
-    plan_gemm,
-    quantize_scratch_bytes,
-)
+from fp8mm._launch cimport GemmPlan, describe_gemm, launch_gemm, plan_gemm
+from fp8mm._launch_quantize cimport launch_quantize, quantize_scratch_bytes
+from fp8mm._launch_walk cimport launch_copy, launch_dequantize
 from fp8mm._options cimport accumulation_name, activation_name
 from fp8mm._problem cimport BATCHED, E4M3, E5M2, FLOAT32, GROUPED, INVARIANT, Factor, Tensor
 from fp8mm._storage cimport download, upload, upload_layout
 from fp8mm._tensor cimport element_count, is_dense, make_dense
 from fp8mm._views cimport HOST, as_numpy, numpy_dtype, shape_of
 
+import sys
+
 cdef enum:
     FRESH_ADDRESS = 256  # stands for an allocation that `explain` does not make
+
+
+cdef object on_cpu(str name):
+    """A function of the CPU backend, which is imported on first use because it loads NumPy."""
+    from fp8mm import _cpu
+
+    function = getattr(_cpu, name)
+    # Called from under torch.compile, its NumPy code would be traced, and fail.
+    return sys.modules["torch"].compiler.disable(function) if "torch._dynamo" in sys.modules else function
 
 
 cdef object factor_as_numpy(const Factor* factor):
@@ -44,8 +48,6 @@ cdef tuple cpu_left_operand(const GemmProblem* problem):
     """The FP8 `a` and its scale, quantized here for linear."""
     import numpy
 
-    from fp8mm import _cpu
-
     a = as_numpy(&problem.a)
     if problem.a.dtype in (E4M3, E5M2):
         return a, factor_as_numpy(&problem.scale_a)
@@ -53,16 +55,14 @@ cdef tuple cpu_left_operand(const GemmProblem* problem):
     scale = numpy.empty(a.shape[:-1], numpy.float32)
     if problem.input_scaling.is_static:
         scale[...] = factor_as_numpy(&problem.input_scaling.static_scale)
-        _cpu.quantize_static(a, data, float(scale.flat[0]))
+        on_cpu("quantize_static")(a, data, float(scale.flat[0]))
     else:
-        _cpu.quantize(a, data, scale, amax_limit=problem.input_scaling.amax_limit)
+        on_cpu("quantize")(a, data, scale, amax_limit=problem.input_scaling.amax_limit)
     return data, scale
 
 
 cdef int cpu_gemm(const GemmProblem* problem) except -1:
     import numpy
-
-    from fp8mm import _cpu
 
     if element_count(&problem.out) == 0:
         return 0
@@ -71,15 +71,16 @@ cdef int cpu_gemm(const GemmProblem* problem) except -1:
     bias = factor_as_numpy(&problem.bias) if problem.has_bias else None
     options = dict(activation=activation_name(problem.activation), accumulation=accumulation_name(problem.accumulation))
     if problem.grouping == GROUPED:
-        _cpu.grouped_matmul(a, b, scale_a, scale_b, bias, as_numpy(&problem.offsets), out, **options)
+        on_cpu("grouped_matmul")(a, b, scale_a, scale_b, bias, as_numpy(&problem.offsets), out, **options)
         return 0
     biases = [None] * len(b) if bias is None else bias
     if problem.grouping == BATCHED:
         for arguments in zip(a, b, scale_a, scale_b, biases, out):
-            _cpu.matmul(*arguments, **options)
+            on_cpu("matmul")(*arguments, **options)
         return 0
     rows = out.reshape(scale_a.size, -1)
-    _cpu.matmul(a.reshape(scale_a.size, a.shape[-1]), b[0], scale_a.reshape(-1), scale_b[0], biases[0], rows, **options)
+    a = a.reshape(scale_a.size, a.shape[-1])
+    on_cpu("matmul")(a, b[0], scale_a.reshape(-1), scale_b[0], biases[0], rows, **options)
     if not numpy.may_share_memory(rows, out):  # the leading dimensions did not collapse, so reshape made a copy
         out[...] = rows.reshape(out.shape)
     return 0
@@ -187,9 +188,7 @@ cdef int run_quantize(Call call, QuantizeProblem* problem) except -1:
     cdef Tensor scales = scales_of(problem)
     cdef Tensor device_scales = scales
     if call.device == NULL:
-        from fp8mm import _cpu
-
-        _cpu.quantize(as_numpy(&problem.x), as_numpy(&data), as_numpy(&scales), amax_limit=problem.amax_limit)
+        on_cpu("quantize")(as_numpy(&problem.x), as_numpy(&data), as_numpy(&scales), amax_limit=problem.amax_limit)
         return 0
     stage_input(call, &problem.x, True)
     stage_output(call, &problem.data)
@@ -204,9 +203,7 @@ cdef int run_dequantize(Call call, DequantizeProblem* problem) except -1:
     cdef Tensor out = problem.out
     cdef Status status
     if call.device == NULL:
-        from fp8mm import _cpu
-
-        _cpu.dequantize(as_numpy(&problem.data), factor_as_numpy(&problem.scale), as_numpy(&out))
+        on_cpu("dequantize")(as_numpy(&problem.data), factor_as_numpy(&problem.scale), as_numpy(&out))
         return 0
     if call.home == HOST:
         stage_input(call, &problem.data, True)

@@ -72,7 +72,9 @@ cdef class Call:
     """One call's course: begin_call, read, choose_device, start, the work, finish, publish."""
 
     cdef Framework read_array(self, View* view, object array):
-        cdef Framework framework = framework_of(array)
+        cdef Framework framework = self.framework
+        if framework is None or type(array) is not type(self.first):
+            framework = framework_of(array)
         if framework is None:
             raise TypeError(
                 f"{view.name} is {'None' if array is None else 'a ' + type(array).__name__}; it must be an array of "

@@ -66,5 +66,5 @@ cdef struct DLExchangeApi:
     void* allocate
     void* export_owning
     void* import_owning
-    int (*view)(PyObject*, DLTensor*) except -1
+    int (*view)(PyObject*, DLTensor*) noexcept  # on failure, nonzero with an exception set
     int (*current_stream)(int32_t, int32_t, void**) except -1

@@ -3,6 +3,7 @@
 # cython: c_string_encoding=ascii
 """How each framework's arrays are read and made. A framework is looked at only once its arrays arrive."""
 
+from cpython.exc cimport PyErr_Clear
 from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport uintptr_t
@@ -200,6 +201,7 @@ cdef class Jax(Framework):
 cdef class Torch(Framework):
     cdef object torch
     cdef list dtypes  # by DType
+    cdef object is_grad_enabled, is_neg, increment_versions  # looked up once
     cdef dl.DLExchangeApi* api  # NULL before PyTorch 2.10
 
     def __cinit__(self, torch):
@@ -207,6 +209,8 @@ cdef class Torch(Framework):
         self.dtypes = [getattr(torch, dtype_name(<DType>code), None) for code in range(<int>OTHER_DTYPE)]
         self.has_current_stream = True
         self.lends_scratch = True
+        self.is_grad_enabled = torch.is_grad_enabled
+        self.is_neg = torch.Tensor.is_neg
         capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
         if not PyCapsule_IsValid(capsule, b"dlpack_exchange_api"):
             return
@@ -215,35 +219,37 @@ cdef class Torch(Framework):
             api = api.older
         if api != NULL and api.view != NULL and api.current_stream != NULL:
             self.api = api
+            self.increment_versions = torch._C._increment_version
 
     cdef int read_attributes(self, object array, View* view) except -1:
         device = array.device
-        if device.type not in ("cpu", "cuda"):
-            raise RuntimeError(f"The tensor is on {device}.")
+        is_dense_tensor = array.layout == self.torch.strided and not array.is_nested
+        if not is_dense_tensor or device.type not in ("cpu", "cuda"):
+            raise TypeError(
+                f"{view.name} has layout {array.layout}, on {device}; it must be a dense tensor on the CPU or a CUDA "
+                "GPU. Convert or move it."
+            )
         view.ordinal = device.index if device.type == "cuda" else HOST
-        view.tensor.data = <char*><uintptr_t>array.data_ptr()
+        try:
+            view.tensor.data = <char*><uintptr_t>array.data_ptr()
+        except RuntimeError:  # a wrapper around other tensors
+            view.tensor.data = NULL
         return view_layout(view, array.dtype, array.shape, array.stride())
 
     cdef object read(self, object array, View* view, CUstream stream):
         cdef dl.DLTensor exported
-        if array.requires_grad and self.torch.is_grad_enabled():
+        if array.requires_grad and self.is_grad_enabled():
             raise ValueError(
                 f"{view.name} requires grad, and this call would drop its gradient. Pass {view.name}.detach(), call "
                 "under torch.no_grad(), or use fp8mm.torch.Linear, which has a backward pass."
             )
-        try:
-            if self.api == NULL:
-                self.read_attributes(array, view)
-            else:
-                self.api.view(<PyObject*>array, &exported)
-                view_dltensor(view, &exported)
-        except (RuntimeError, BufferError) as error:
-            raise TypeError(
-                f"{view.name} has dtype {array.dtype} and layout {array.layout}, on {array.device}; it must be a "
-                "dense, unquantized tensor on the CPU or a CUDA GPU."
-            ) from error
+        if self.api != NULL and self.api.view(<PyObject*>array, &exported) == 0:
+            view_dltensor(view, &exported)
+        else:
+            PyErr_Clear()  # the attributes say better what is wrong
+            self.read_attributes(array, view)
         # Such a view keeps its sign in a flag. They come from complex numbers, which have no 8-bit parts.
-        if element_bytes(view.tensor.dtype) > 1 and array.is_neg():
+        if element_bytes(view.tensor.dtype) > 1 and self.is_neg(array):
             raise ValueError(f"{view.name} is a lazily negated view. Pass {view.name}.resolve_neg().")
         return None
 
@@ -274,7 +280,7 @@ cdef class Torch(Framework):
             if not array.is_inference():
                 self.torch.autograd.graph.increment_version(array)
         else:
-            self.torch._C._increment_version((array,))
+            self.increment_versions((array,))
         return 0
 
 

@@ -26,6 +26,8 @@ cdef bint is_number(object value) except -1:
 
 cdef int choose(str name, object value, tuple choices) except -1:
     cdef int index
+    if value is choices[0]:  # the default, in most calls
+        return 0
     if value is None or isinstance(value, str):
         for index in range(len(choices)):
             if value == choices[index]:
@@ -97,6 +99,8 @@ cdef object stream_handle(object stream):
         return stream
     if hasattr(stream, "cuda_stream"):  # PyTorch
         return stream.cuda_stream
+    if hasattr(stream, "native_handle"):  # torch.Stream
+        return stream.native_handle
     if hasattr(stream, "__cuda_stream__"):
         protocol = stream.__cuda_stream__
         return (protocol() if callable(protocol) else protocol)[1]

@@ -104,7 +104,7 @@ cdef int keep_until(Fence fence, object keepsake) except -1:
     finished = []
     while keepsakes and (<Fence>keepsakes[0][0]).has_passed():
         finished.append(keepsakes.pop(0))
-    if not fence.has_passed():
+    if keepsake and not fence.has_passed():
         keepsakes.append((fence, keepsake))
     return 0
 
