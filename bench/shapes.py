@@ -52,6 +52,21 @@ def _one_per_regime(weights: Sequence[tuple[int, int]]) -> list[Shape]:
     return shapes
 
 
+def random_shapes(count: int, seed: int) -> list[Shape]:
+    """Each regime in turn, with every size uniform in its logarithm, and at most about 0.3 ms of work."""
+    rng, shapes = random.Random(seed), list[Shape]()
+
+    def draw(least: int, most: int, step: int = 1) -> int:
+        return step * round(least * (most / least) ** rng.random() / step)
+
+    while len(shapes) < count:
+        rows = list(REGIMES.values())[len(shapes) % len(REGIMES)]
+        shape = Shape(draw(rows[0], rows[-1]), draw(768, 40960, 64), draw(512, 20480, 128))
+        if 1.3e6 < shape.n * shape.k < 3e8 and shape.flops < 4.5e11:
+            shapes.append(shape)
+    return shapes
+
+
 SUITES = {
     "suite": _cross((1, 16, 64, 128, 256, 512, 1024, 4096, 8192), LLAMA3_8B + LLAMA3_70B_ON_8_GPUS),
     "models": _one_per_regime(LLAMA3_70B[:2] + QWEN25_7B + QWEN25_32B[:2] + DEEPSEEK_V3),
