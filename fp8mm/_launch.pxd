@@ -6,9 +6,6 @@ from fp8mm._choice cimport Choice
 from fp8mm._cuda cimport CUstream
 from fp8mm._device cimport Device
 from fp8mm._driver cimport Status
-from fp8mm._kernels cimport launch_idle  # no-cython-lint
-from fp8mm._launch_quantize cimport launch_quantize, quantize_scratch_bytes  # no-cython-lint
-from fp8mm._launch_walk cimport launch_copy, launch_dequantize  # no-cython-lint
 from fp8mm._problem cimport GemmProblem
 
 

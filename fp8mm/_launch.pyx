@@ -9,9 +9,10 @@ from fp8mm._device cimport allocate, release
 from fp8mm._driver cimport first_failure, success
 from fp8mm._kernels cimport Kernels, load_kernels
 from fp8mm._launch_gemm cimport launch_gemm_kernel, pick_store, why_tma_cannot_address
-from fp8mm._launch_quantize cimport is_quantized_in_place, quantize_with_scratch
+from fp8mm._launch_quantize cimport is_quantized_in_place, quantize_scratch_bytes, quantize_with_scratch
+from fp8mm._launch_walk cimport launch_copy
 from fp8mm._planner cimport choose
-from fp8mm._problem cimport BATCHED, DENSE, E4M3, E5M2, FLOAT32, GROUPED, DType, QuantizeProblem, Tensor, element_bytes
+from fp8mm._problem cimport BATCHED, E4M3, E5M2, FLOAT32, GROUPED, DType, QuantizeProblem, Tensor, element_bytes
 from fp8mm._rows cimport merge_axes, packed_like, packed_size, row_count, row_length, scratch_size
 from fp8mm._tensor cimport element_count, make_dense, swap_axes
 
@@ -22,11 +23,6 @@ cdef const char* UNEVEN_ROWS = "its rows are not evenly spaced"
 
 cdef inline bint quantizes(const GemmProblem* problem) noexcept nogil:
     return problem.a.dtype != E4M3 and problem.a.dtype != E5M2
-
-
-cdef inline bint is_hollow(const GemmProblem* problem) noexcept nogil:
-    """Whether nothing is multiplied: K is 0, or there are no groups."""
-    return element_count(&problem.b) == 0
 
 
 cdef inline Tensor weight_rows(const GemmProblem* problem) noexcept nogil:
@@ -88,7 +84,7 @@ cdef Status plan_gemm(Device* device, const GemmProblem* problem, GemmPlan* plan
 
     cdef bint is_batched = problem.grouping == BATCHED
     cdef int64_t stride
-    if not is_hollow(problem):
+    if row_length(&problem.a):
         plan_inputs(problem, plan)
     if not merge_axes(&problem.out, is_batched, problem.out.rank - 1, &stride):
         plan.out = reserve(plan, UNEVEN_ROWS, packed_size(&problem.out, problem.out.dtype))
@@ -96,9 +92,9 @@ cdef Status plan_gemm(Device* device, const GemmProblem* problem, GemmPlan* plan
     cdef GemmShape shape = GemmShape(
         m=problem.out.shape[1] if is_batched else row_count(&problem.out),
         n=row_length(&problem.out),
-        k=0 if is_hollow(problem) else row_length(&problem.a),
-        groups=max(problem.b.shape[0], 1),
-        has_offsets=problem.grouping == GROUPED and problem.b.shape[0] > 0,
+        k=row_length(&problem.a),
+        groups=problem.b.shape[0],
+        has_offsets=problem.grouping == GROUPED,
         a_format=E4M3 if quantizes(problem) else problem.a.dtype,
         b_format=problem.b.dtype,
         accumulation=problem.accumulation,
@@ -153,11 +149,7 @@ cdef Status run_plan(
 ) noexcept nogil:
     cdef GemmProblem staged = problem[0]
     cdef Status status = success()
-    if is_hollow(problem):
-        staged.a.shape[staged.a.rank - 1] = 0
-        if problem.b.shape[0] == 0:  # every row is past the last offset
-            staged.grouping, staged.has_bias = DENSE, False
-    else:
+    if row_length(&problem.a):
         status = stage_inputs(device, problem, plan, scratch, &staged, stream)
     if plan.out.reason != NULL:
         staged.out = packed_like(&problem.out, problem.out.dtype, scratch + plan.out.offset)

@@ -8,7 +8,8 @@ from fp8mm._checks cimport check_host_offsets
 from fp8mm._device cimport Device, open_device
 from fp8mm._driver cimport CUstream, Status, raise_for
 from fp8mm._fill cimport GemmViews
-from fp8mm._launch cimport GemmPlan, launch_gemm, launch_quantize, plan_gemm, quantize_scratch_bytes
+from fp8mm._launch cimport GemmPlan, launch_gemm, plan_gemm
+from fp8mm._launch_quantize cimport launch_quantize, quantize_scratch_bytes
 from fp8mm._problem cimport GROUPED, GemmProblem, QuantizeProblem
 from fp8mm._views cimport HOST
 from fp8mm.jax cimport _ffi as xla

@@ -7,7 +7,8 @@ from fp8mm._checks cimport check_gemm, check_quantize, choose_out_dtype
 from fp8mm._device cimport Device, default_ordinal, open_device
 from fp8mm._driver cimport Status, raise_for
 from fp8mm._fill cimport ALL_AXES, GemmViews, dense_like, fill_gemm, fill_quantize, gemm_result_layout, scale_layout
-from fp8mm._launch cimport GemmPlan, plan_gemm, quantize_scratch_bytes
+from fp8mm._launch cimport GemmPlan, plan_gemm
+from fp8mm._launch_quantize cimport quantize_scratch_bytes
 from fp8mm._options cimport is_number, parse_accumulation, parse_activation, parse_amax_limit, parse_format
 from fp8mm._problem cimport BFLOAT16, FLOAT32, GemmProblem, QuantizeProblem, Tensor
 from fp8mm._rows cimport SCRATCH_ALIGNMENT
