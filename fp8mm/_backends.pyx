@@ -8,10 +8,10 @@ from fp8mm._launch cimport GemmPlan, describe_gemm, launch_gemm, plan_gemm
 from fp8mm._launch_quantize cimport launch_quantize, quantize_scratch_bytes
 from fp8mm._launch_walk cimport launch_copy, launch_dequantize
 from fp8mm._options cimport accumulation_name, activation_name
-from fp8mm._problem cimport BATCHED, E4M3, E5M2, FLOAT32, GROUPED, INVARIANT, Factor, Tensor
+from fp8mm._problem cimport BATCHED, E4M3, E5M2, FLOAT32, GROUPED, INVARIANT, Factor, InputScaling, Tensor
 from fp8mm._storage cimport download, upload, upload_layout
 from fp8mm._tensor cimport element_count, is_dense, make_dense
-from fp8mm._views cimport HOST, as_numpy, numpy_dtype, shape_of
+from fp8mm._views cimport HOST, as_numpy, shape_of
 
 import sys
 
@@ -44,45 +44,25 @@ cdef Tensor scales_of(const QuantizeProblem* problem) noexcept:
     return scales
 
 
-cdef tuple cpu_left_operand(const GemmProblem* problem):
-    """The FP8 `a` and its scale, quantized here for linear."""
-    import numpy
-
-    a = as_numpy(&problem.a)
-    if problem.a.dtype in (E4M3, E5M2):
-        return a, factor_as_numpy(&problem.scale_a)
-    data = numpy.empty(a.shape, numpy_dtype(E4M3))
-    scale = numpy.empty(a.shape[:-1], numpy.float32)
-    if problem.input_scaling.is_static:
-        scale[...] = factor_as_numpy(&problem.input_scaling.static_scale)
-        on_cpu("quantize_static")(a, data, float(scale.flat[0]))
-    else:
-        on_cpu("quantize")(a, data, scale, amax_limit=problem.input_scaling.amax_limit)
-    return data, scale
-
-
 cdef int cpu_gemm(const GemmProblem* problem) except -1:
-    import numpy
-
     if element_count(&problem.out) == 0:
         return 0
-    a, scale_a = cpu_left_operand(problem)
-    b, scale_b, out = as_numpy(&problem.b), factor_as_numpy(&problem.scale_b), as_numpy(&problem.out)
+    a, b, out = as_numpy(&problem.a), as_numpy(&problem.b), as_numpy(&problem.out)
+    scale_a, scale_b = factor_as_numpy(&problem.scale_a), factor_as_numpy(&problem.scale_b)
     bias = factor_as_numpy(&problem.bias) if problem.has_bias else None
+    biases = [None] * len(b) if bias is None else bias
     options = dict(activation=activation_name(problem.activation), accumulation=accumulation_name(problem.accumulation))
+    cdef const InputScaling* scaling = &problem.input_scaling
     if problem.grouping == GROUPED:
         on_cpu("grouped_matmul")(a, b, scale_a, scale_b, bias, as_numpy(&problem.offsets), out, **options)
-        return 0
-    biases = [None] * len(b) if bias is None else bias
-    if problem.grouping == BATCHED:
+    elif problem.grouping == BATCHED:
         for arguments in zip(a, b, scale_a, scale_b, biases, out):
             on_cpu("matmul")(*arguments, **options)
-        return 0
-    rows = out.reshape(scale_a.size, -1)
-    a = a.reshape(scale_a.size, a.shape[-1])
-    on_cpu("matmul")(a, b[0], scale_a.reshape(-1), scale_b[0], biases[0], rows, **options)
-    if not numpy.may_share_memory(rows, out):  # the leading dimensions did not collapse, so reshape made a copy
-        out[...] = rows.reshape(out.shape)
+    elif problem.a.dtype in (E4M3, E5M2):
+        on_cpu("matmul")(a, b[0], scale_a, scale_b[0], biases[0], out, **options)
+    else:
+        input_scale = factor_as_numpy(&scaling.static_scale) if scaling.is_static else None
+        on_cpu("linear")(a, b[0], input_scale, scale_b[0], biases[0], out, amax_limit=scaling.amax_limit, **options)
     return 0
 
 

@@ -4,15 +4,19 @@ import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 
+import ml_dtypes
 import numpy as np
 
 from fp8mm._cpu import elementwise, tensor_core
 from fp8mm._cpu.formats import Array, decode, format_of, store
-from fp8mm._cpu.tiling import spans
+from fp8mm._cpu.quantization import quantize, quantize_static
+from fp8mm._cpu.tiling import spans, tiles
 
 # A tile's sums, a partial product and both decoded operands take at most 16 + 16 + 32 + 32 MiB.
 TILE_SIDE = 2048
 TILE_DEPTH = 4096
+# The most FP8 codes in a tile's rows of a, which are copied if they are unevenly spaced or still to be quantized.
+TILE_CODES = 64 << 20
 # With few rows, each decoded element of b is used too seldom to be worth a trip to memory: keep b's piece in cache.
 FEW_ROWS = 16
 CACHED_ELEMENTS = 1 << 18
@@ -41,22 +45,50 @@ def matmul(
     activation: str | None,
     accumulation: str,
 ) -> None:
-    """Fill out[M, N] from a[M, K], b[K, N], scale_a[M], scale_b[N] and bias[N]."""
+    """Fill out[..., N] from a[..., K], b[K, N], scale_a[...], scale_b[N] and bias[N]."""
     with np.errstate(all="ignore"):
-        for rows in spans(out.shape[0], TILE_SIDE):
-            for columns in spans(out.shape[1], TILE_SIDE):
+        for rows in _row_tiles(a):
+            row_scales = scale_a[rows].astype(np.float32).reshape(-1, 1)
+            codes = a[rows].reshape(len(row_scales), a.shape[-1])
+            for columns in spans(out.shape[-1], TILE_SIDE):
                 if accumulation == "invariant" or _emulating.get():
-                    tile = _tensor_core_sums(a[rows], b.T[columns], promote=accumulation != "fast")
+                    tile = _tensor_core_sums(codes, b.T[columns], promote=accumulation != "fast")
                 else:
-                    tile = _blas_sums(a[rows], b.T[columns])
-                if a.shape[1]:
+                    tile = _blas_sums(codes, b.T[columns])
+                if a.shape[-1]:
                     tile *= scale_b[columns].astype(np.float32)
-                    tile *= scale_a[rows, None].astype(np.float32)
+                    tile *= row_scales
                 if bias is not None:
                     tile += bias[columns].astype(np.float32)
                 if activation is not None:
                     elementwise.activate(tile.reshape(-1), activation)
-                store(tile, out[rows, columns])
+                target = out[rows][..., columns]
+                store(tile.reshape(target.shape), target)
+            del codes  # before the next rows are copied
+
+
+def linear(
+    x: Array,
+    b: Array,
+    input_scale: Array | None,
+    scale_b: Array,
+    bias: Array | None,
+    out: Array,
+    *,
+    amax_limit: float,
+    activation: str | None,
+    accumulation: str,
+) -> None:
+    """`matmul` after quantizing x, by the 0-d input_scale or else row by row."""
+    for rows in _row_tiles(x):
+        a = np.empty(x[rows].shape, ml_dtypes.float8_e4m3fn)
+        scale_a = np.empty(a.shape[:-1], np.float32)
+        if input_scale is None:
+            quantize(x[rows], a, scale_a, amax_limit=amax_limit)
+        else:
+            quantize_static(x[rows], a, float(input_scale))
+            scale_a[...] = input_scale
+        matmul(a, b, scale_a, scale_b, bias, out[rows], activation=activation, accumulation=accumulation)
 
 
 def grouped_matmul(
@@ -86,6 +118,11 @@ def grouped_matmul(
         )
         start = end
     out[start:] = 0
+
+
+def _row_tiles(a: Array) -> Iterator[tuple[slice, ...]]:
+    """These depend on the shape alone, because BLAS may order a sum differently in a tile of another height."""
+    return tiles(a.shape[:-1], min(TILE_SIDE, max(1, TILE_CODES // max(1, a.shape[-1]))))
 
 
 def _tensor_core_sums(a: Array, weight: Array, *, promote: bool) -> Array:

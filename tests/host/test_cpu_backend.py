@@ -7,7 +7,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import fp8mm
 from fp8mm import _cpu
+from fp8mm._cpu.quantization import quantize_static
 
 E4M3, E5M2, BFLOAT16 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.bfloat16
 
@@ -93,7 +95,7 @@ def test_groups_may_be_empty_and_leave_zero_rows():
 def test_every_16_bit_value_is_encoded_as_ml_dtypes_does(dtype, source, input_scale):
     x = np.arange(1 << 16, dtype=np.uint16).view(source)
     data = np.empty(x.shape, dtype)
-    _cpu.quantize_static(x, data, input_scale)
+    quantize_static(x, data, input_scale)
     assert np.array_equal(data.view(np.uint8), saturating_codes(x, np.float32(1) / np.float32(input_scale), dtype))
 
 
@@ -118,15 +120,33 @@ def test_quantize_and_dequantize_across_tiles(shape, per_tensor, amax_limit):
     np.testing.assert_array_equal(out, (data.astype(np.float32) * scale[..., None]).astype(np.float16))
 
 
+def peak_bytes_of(function):
+    tracemalloc.start()
+    try:
+        function()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 @pytest.mark.parametrize("shape", [(1, 1, 1 << 26), (1, 1 << 13, 1 << 13)])
 def test_operands_are_never_decoded_whole(shape):
     m, n, k = shape
     a, b = np.broadcast_to(E4M3(1), (m, k)), np.broadcast_to(E4M3(1), (k, n))
-    tracemalloc.start()
-    try:
-        result = multiply(a, b)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert (result == k).all()
-    assert peak < b.size
+    out = np.empty((m, n), np.float32)
+    assert peak_bytes_of(lambda: fp8mm.matmul(a, b, 1, 1, out=out, device="cpu")) < b.size
+    assert (out == k).all()
+
+
+@pytest.mark.parametrize(("rows", "n", "k"), [(8192, 1, 1024), (8192, 512, 1), (64, 1, 1 << 20)])
+@pytest.mark.parametrize("quantizes", [False, True], ids=["matmul", "linear"])
+def test_uneven_rows_are_never_copied_or_quantized_whole(quantizes, rows, n, k):
+    values = np.arange(1, 5).astype(np.float32 if quantizes else E4M3)
+    a, weight = np.broadcast_to(values[:, None, None], (4, rows, k)), np.broadcast_to(E4M3(1), (n, k))
+    out = np.empty((rows, 4, n), np.float32).swapaxes(0, 1)
+    if quantizes:
+        peak = peak_bytes_of(lambda: fp8mm.linear(a, weight, 1, input_scale=1, out=out, device="cpu"))
+    else:
+        peak = peak_bytes_of(lambda: fp8mm.matmul(a, weight.T, 1, 1, out=out, device="cpu"))
+    assert peak < max(a.size, out.nbytes) * 0.6
+    assert (out == k * np.arange(1, 5)[:, None, None]).all()
