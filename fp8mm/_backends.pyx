@@ -87,11 +87,11 @@ cdef int stage_output(Call call, Tensor* tensor) except -1:
 cdef int stage_gemm_inputs(Call call, GemmProblem* problem, bint copy) except -1:
     stage_input(call, &problem.a, copy)
     stage_input(call, &problem.b, copy)
-    stage_input(call, &problem.scale_a.tensor, copy)
+    cdef InputScaling* scaling = &problem.input_scaling
+    stage_input(call, &scaling.static_scale.tensor if scaling.is_static else &problem.scale_a.tensor, copy)
     stage_input(call, &problem.scale_b.tensor, copy)
     stage_input(call, &problem.bias.tensor, copy)
-    stage_input(call, &problem.offsets, copy)
-    return stage_input(call, &problem.input_scaling.static_scale.tensor, copy)
+    return stage_input(call, &problem.offsets, copy)
 
 
 cdef int gpu_gemm(Call call, const GemmProblem* problem) except -1:

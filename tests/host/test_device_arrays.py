@@ -48,6 +48,19 @@ def test_quantized_data_is_read_in_place():
 
 
 @with_stand_in()
+def test_each_host_array_is_uploaded_once_and_an_empty_one_is_not_read():
+    def uploads(operation, *arguments, **options):
+        before = StandIn().calls()
+        operation(*arguments, **options)
+        return (StandIn().calls() - before)["cuMemcpyHtoDAsync"]
+
+    a, scale = np.ones((4, 16), E4M3), np.ones(4, np.float32)
+    assert uploads(fp8mm.matmul, a, a.T, scale, 1) == 3
+    assert uploads(fp8mm.matmul, a[:0], a.T, scale[:0], 1) == 1
+    assert uploads(fp8mm.linear, a.astype(np.float32), a, 1, input_scale=scale[:1]) == 3
+
+
+@with_stand_in()
 def test_dlpack_shares_memory_both_ways_and_frees_it_last():
     x = np.arange(12, dtype=np.float32).reshape(3, 4)
     array = fp8mm.to_device(x)
