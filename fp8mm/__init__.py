@@ -45,7 +45,8 @@ else:
     def __getattr__(name: str) -> ModuleType:
         if name in _SUBMODULES:
             return importlib.import_module(f"{__name__}.{name}")
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        fix = f". Run `import {__name__}.{name}` first." if name in ("jax", "torch") else ""
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}{fix}")
 
     def __dir__() -> list[str]:
         return sorted([*__all__, *_SUBMODULES])

@@ -118,6 +118,9 @@ cdef class NumPy(Framework):
         self.default_dtype = FLOAT32
 
     cdef object read(self, object array, View* view, CUstream stream):
+        masked = sys.modules.get("numpy.ma")
+        if masked is not None and isinstance(array, masked.MaskedArray):
+            raise TypeError(f"{view.name} is a masked array, and its mask would be lost. Pass {view.name}.filled(0).")
         address, read_only = array.__array_interface__["data"]
         view.ordinal = HOST
         view.writable = not read_only
@@ -202,6 +205,7 @@ cdef class Torch(Framework):
     cdef object torch
     cdef list dtypes  # by DType
     cdef object is_grad_enabled, is_neg, increment_versions  # looked up once
+    cdef dict forward_ad  # the module's names, which are quicker to read from here
     cdef dl.DLExchangeApi* api  # NULL before PyTorch 2.10
 
     def __cinit__(self, torch):
@@ -211,6 +215,7 @@ cdef class Torch(Framework):
         self.lends_scratch = True
         self.is_grad_enabled = torch.is_grad_enabled
         self.is_neg = torch.Tensor.is_neg
+        self.forward_ad = vars(torch.autograd.forward_ad)
         capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
         if not PyCapsule_IsValid(capsule, b"dlpack_exchange_api"):
             return
@@ -248,9 +253,12 @@ cdef class Torch(Framework):
         else:
             PyErr_Clear()  # the attributes say better what is wrong
             self.read_attributes(array, view)
-        # Such a view keeps its sign in a flag. They come from complex numbers, which have no 8-bit parts.
-        if element_bytes(view.tensor.dtype) > 1 and self.is_neg(array):
+        if element_bytes(view.tensor.dtype) == 1:  # neither of the following comes in 8 bits
+            return None
+        if self.is_neg(array):  # a view that keeps its sign in a flag
             raise ValueError(f"{view.name} is a lazily negated view. Pass {view.name}.resolve_neg().")
+        if <long>self.forward_ad["_current_level"] >= 0 and self.forward_ad["unpack_dual"](array).tangent is not None:
+            raise ValueError(f"{view.name} has a forward-mode tangent, which would be lost. Pass {view.name}.detach().")
         return None
 
     cdef CUstream current_stream(self, int ordinal) except? NULL:

@@ -65,6 +65,8 @@ def test_numpy_oddities():
     assert_equal(fp8mm.matmul(**problem | {"bias": unaligned[0]}), product(**problem))
     with pytest.raises(ValueError, match="out has elements that are not aligned"):
         fp8mm.matmul(**problem, out=unaligned)
+    with pytest.raises(TypeError, match="bias is a masked array"):
+        fp8mm.matmul(**problem | {"bias": np.ma.masked_less(problem["bias"], 0)})
     with pytest.raises(TypeError, match="bias has dtype >f4"):
         fp8mm.matmul(**problem | {"bias": problem["bias"].astype(">f4")})
     with pytest.raises(TypeError, match="out is read-only"):
@@ -127,6 +129,16 @@ def test_torch_gradients_are_never_dropped(torch, tensors):
         assert torch.equal(fp8mm.matmul(**tensors | {"bias": bias}), fp8mm.matmul(**tensors))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torch_tangents_are_never_dropped(torch, tensors):
+    forward_ad = torch.autograd.forward_ad
+    with forward_ad.dual_level():
+        bias = forward_ad.make_dual(tensors["bias"], torch.ones(8))
+        with pytest.raises(ValueError, match="bias has a forward-mode tangent"):
+            fp8mm.matmul(**tensors | {"bias": bias})
+        assert torch.equal(fp8mm.matmul(**tensors | {"bias": bias.detach()}), fp8mm.matmul(**tensors))
+
+
 def test_torch_autograd_notices_an_overwritten_out(torch, tensors):
     out = torch.ones(4, 8)
     loss = (torch.ones(4, 8, requires_grad=True) * out).sum()
@@ -181,6 +193,11 @@ def test_importing_loads_no_framework_and_no_cuda_library():
         "print(all(map(callable, [fp8mm.reference.matmul, fp8mm.hygiene.check, fp8mm.driver.entry_point])))",
     )
     assert result.stdout.split() == ["set()", "False", "True"], result.stderr
+
+
+def test_a_framework_module_that_was_not_imported_says_so():
+    result = python_in(Path(fp8mm.__file__).parents[1], "import fp8mm; fp8mm.torch.convert")
+    assert "Run `import fp8mm.torch` first" in result.stderr
 
 
 def test_importing_an_unbuilt_checkout_says_how_to_build_it(tmp_path):
