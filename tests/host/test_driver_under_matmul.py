@@ -2,15 +2,19 @@
 
 import gc
 import re
+import site
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
 from support.dlpack import CUDA, Producer
-from support.stand_in import OUT_OF_MEMORY, StandIn, in_forked_child, with_stand_in
+from support.stand_in import OUT_OF_MEMORY, StandIn, in_forked_child, stand_in_environment, with_stand_in
 
 import fp8mm
 from fp8mm import _driver
@@ -109,6 +113,21 @@ def test_threads_racing_on_first_use_set_up_once():
         assert raced[name] == calls[name] > 0, name
     assert raced["cuLaunchKernelEx"] == start.parties * calls["cuLaunchKernelEx"]
     assert stand_in.live() == live
+
+
+def test_eight_processes_starting_at_once_write_no_file(tmp_path):
+    def installed():
+        files = Path(fp8mm.__file__).parent.rglob("*")
+        return {file: file.stat().st_mtime_ns for file in files if file.is_file() and file.suffix != ".pyc"}
+
+    code = "import fp8mm, numpy; x = numpy.ones((8, 32)); fp8mm.linear(x, *fp8mm.quantize(x), device='cuda')"
+    environment = stand_in_environment() | dict.fromkeys(["HOME", "TMPDIR", "XDG_CACHE_HOME"], str(tmp_path))
+    environment.setdefault("PYTHONUSERBASE", site.getuserbase())  # which would move with HOME
+    before = installed()
+    processes = [subprocess.Popen([sys.executable, "-B", "-c", code], cwd=tmp_path, env=environment) for _ in range(8)]
+    assert [process.wait(120) for process in processes] == [0] * 8
+    assert not list(tmp_path.iterdir())
+    assert installed() == before
 
 
 @with_stand_in()
