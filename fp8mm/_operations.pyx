@@ -29,6 +29,7 @@ from fp8mm._options cimport (
     parse_activation,
     parse_amax_limit,
     parse_format,
+    parse_input_limit,
     parse_out_dtype,
 )
 from fp8mm._problem cimport DequantizeProblem, DType, GemmProblem, QuantizeProblem, Tensor
@@ -141,11 +142,7 @@ def linear(
     call.read(&views.scale_a, "input_scale", input_scale, OR_NUMBER | OR_NONE)
     call.read(&views.scale_b, "weight_scale", weight_scale, OR_NUMBER)
     call.read(&views.offsets, "offsets", None, OR_NONE)
-    if input_scale is not None and amax_limit is not None:
-        raise ValueError(
-            f"amax_limit is {amax_limit!r}, but it caps a measured scale and input_scale is a fixed one. Pass only one."
-        )
-    gemm.problem.input_scaling.amax_limit = parse_amax_limit(amax_limit)
+    gemm.problem.input_scaling.amax_limit = parse_input_limit(amax_limit, input_scale)
     read_options(call, &gemm, bias, activation, out_dtype, out, accumulation, format)
     return multiply(call, &gemm, out)
 

@@ -16,5 +16,6 @@ cdef object accumulation_name(Accumulation accumulation)
 cdef DType parse_format(object format) except *
 cdef DType parse_out_dtype(object out_dtype) except *
 cdef float parse_amax_limit(object amax_limit) except -1
+cdef float parse_input_limit(object amax_limit, object input_scale) except -1
 cdef int parse_device(object device) except? -1
 cdef uintptr_t parse_stream(object stream) except? 1

@@ -79,6 +79,20 @@ cdef float parse_amax_limit(object amax_limit) except -1:
     return float(amax_limit)
 
 
+cdef float parse_input_limit(object amax_limit, object input_scale) except -1:
+    if input_scale is not None and amax_limit is not None:
+        raise ValueError(
+            f"amax_limit is {amax_limit!r}, but it caps a measured scale and input_scale is a fixed one. Pass only one."
+        )
+    return parse_amax_limit(amax_limit)
+
+
+def check_linear_options(amax_limit, accumulation) -> None:
+    """For a layer, which takes its options long before its first call."""
+    parse_amax_limit(amax_limit)
+    parse_accumulation(accumulation)
+
+
 cdef int parse_device(object device) except? -1:
     if device is None:
         return ANY_DEVICE

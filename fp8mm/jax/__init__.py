@@ -77,10 +77,6 @@ def linear(
     format: str | None = None,
 ) -> jax.Array:
     """`fp8mm.linear`: quantizes `x` and multiplies it by the transpose of the FP8 `weight` [N, K]."""
-    if input_scale is not None and amax_limit is not None:
-        raise ValueError(
-            f"amax_limit is {amax_limit!r}, but with input_scale there is no maximum to cap. Pass only one."
-        )
     options = {"activation": activation, "out_dtype": out_dtype, "accumulation": accumulation, "format": format}
     return _multiply(x, weight, input_scale, weight_scale, amax_limit=amax_limit, is_linear=True, bias=bias, **options)
 

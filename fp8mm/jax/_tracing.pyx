@@ -9,7 +9,14 @@ from fp8mm._driver cimport Status, raise_for
 from fp8mm._fill cimport ALL_AXES, GemmViews, dense_like, fill_gemm, fill_quantize, gemm_result_layout, scale_layout
 from fp8mm._launch cimport GemmPlan, plan_gemm
 from fp8mm._launch_quantize cimport quantize_scratch_bytes
-from fp8mm._options cimport is_number, parse_accumulation, parse_activation, parse_amax_limit, parse_format
+from fp8mm._options cimport (
+    is_number,
+    parse_accumulation,
+    parse_activation,
+    parse_amax_limit,
+    parse_format,
+    parse_input_limit,
+)
 from fp8mm._problem cimport BFLOAT16, FLOAT32, GemmProblem, QuantizeProblem, Tensor
 from fp8mm._rows cimport SCRATCH_ALIGNMENT
 from fp8mm._tensor cimport make_dense, move_axis_last, swap_axes
@@ -111,7 +118,7 @@ def trace_gemm(
         offsets = read_array(&views.offsets, "offsets", offsets)
     problem.activation = parse_activation(activation)
     problem.accumulation = parse_accumulation(accumulation)
-    problem.input_scaling.amax_limit = parse_amax_limit(amax_limit)
+    problem.input_scaling.amax_limit = parse_input_limit(amax_limit, scale_a)
     check_gemm(&views, format)
     cdef Tensor result = gemm_result_layout(&views, choose_out_dtype(&views, out_dtype, BFLOAT16))
 

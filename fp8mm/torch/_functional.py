@@ -78,6 +78,8 @@ def linear(
 ) -> Tensor:
     """`fp8mm.linear`, with gradients for x and bias. The result has x's type, or autocast's where that is on."""
     _check_tensors(x=x, weight_scale=weight_scale)
+    if input_scale is not None:
+        _check_tensors(input_scale=input_scale)
     device_type = "cuda" if x.is_cuda else "cpu"
     if torch.is_autocast_enabled(device_type):
         out_dtype = torch.get_autocast_dtype(device_type)

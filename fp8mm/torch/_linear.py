@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import fp8mm
+from fp8mm._options import check_linear_options
 from fp8mm.torch._functional import linear
 from fp8mm.torch._operators import own_device
 
@@ -36,6 +37,7 @@ class Linear(nn.Module):
         amax_limit: float | None = None,
         accumulation: str = "accurate",
     ) -> None:
+        check_linear_options(amax_limit, accumulation)
         super().__init__()
         self.in_features = in_features
         self.out_features = out_features
@@ -135,6 +137,11 @@ class Linear(nn.Module):
             )
         if input_scale is not None and input_scale.numel() != 1:
             return f"{prefix}input_scale has shape {tuple(input_scale.shape)}; it must be (1,), or be left out."
+        if input_scale is not None and (self.amax_limit is not None or prefix + _AMAX_LIMIT_KEY in state_dict):
+            return (
+                f"{prefix}input_scale is a fixed scale, so amax_limit ({_AMAX_LIMIT_KEY}) has nothing to cap. Leave "
+                "out one of them."
+            )
         return None
 
 
