@@ -32,7 +32,7 @@ cdef class Call:
     cdef list other_streams
 
     cdef int read(self, View* view, const char* name, object argument, int allowed) except -1
-    cdef Framework read_array(self, View* view, object array)
+    cdef Framework read_array(self, View* view, object array, int allowed)
     cdef int choose_device(self) except -1
     cdef int start(self) except -1
     cdef object new_result(self, Tensor* layout)

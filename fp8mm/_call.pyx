@@ -47,7 +47,7 @@ cdef Call begin_call(View* view, const char* name, object first, object device, 
         call.stream = <CUstream>parse_stream(stream)
         call.stream_is_explicit = True
     clear_view(view, name, False)
-    call.framework = call.read_array(view, first)
+    call.framework = call.read_array(view, first, ONLY_ARRAY)
     call.home = view.ordinal
     if call.home == HOST:
         return call
@@ -71,20 +71,24 @@ cdef Call begin_call(View* view, const char* name, object first, object device, 
 cdef class Call:
     """One call's course: begin_call, read, choose_device, start, the work, finish, publish."""
 
-    cdef Framework read_array(self, View* view, object array):
+    cdef Framework read_array(self, View* view, object array, int allowed):
         cdef Framework framework = self.framework
         if framework is None or type(array) is not type(self.first):
             framework = framework_of(array)
         if framework is None:
             raise TypeError(
-                f"{view.name} is {'None' if array is None else 'a ' + type(array).__name__}; it must be an array of "
-                "PyTorch, CuPy, JAX or NumPy, or one that has __dlpack__."
+                f"{view.name} is {'None' if array is None else 'a ' + type(array).__name__}; it must be "
+                f"{'a number, or ' if allowed & OR_NUMBER else ''}an array of PyTorch, CuPy, JAX or NumPy, or one that "
+                "has __dlpack__."
             )
         keeper = framework.read(array, view, self.stream)
         if keeper is not None:
             self.keep(keeper, view.is_output)
         if view.tensor.data == NULL and element_count(&view.tensor):
-            raise TypeError(f"{view.name} is a {type(array).__name__} with no memory of its own. Pass a plain array.")
+            raise TypeError(
+                f"{view.name} is a {type(array).__name__} with no memory of its own, such as a wrapper or an argument "
+                "under torch.vmap. Pass a plain array."
+            )
         return framework
 
     cdef int read(self, View* view, const char* name, object argument, int allowed) except -1:
@@ -95,7 +99,7 @@ cdef class Call:
             view.form = NUMBER
             view.value = float(argument)
             return 0
-        cdef Framework framework = self.read_array(view, argument)
+        cdef Framework framework = self.read_array(view, argument, allowed)
         if view.ordinal != self.home:
             raise ValueError(
                 f"{name} is on {place_name(view.ordinal)} and {self.first_name} is on {place_name(self.home)}; all "

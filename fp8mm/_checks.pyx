@@ -377,6 +377,8 @@ cdef int check_dequantize(View* data, const View* scale, object format) except -
     cdef int axis
     check_fp8(data, format)
     check_floating(scale)
+    # A broadcast view can claim so many that the result's size in bytes would wrap around.
+    check_limit(data, "the number of elements", element_count(&data.tensor), <int64_t>MAX_EXTENT * MAX_EXTENT)
     if is_scalar(scale):
         return 0
     if scale.tensor.rank == data.tensor.rank:

@@ -39,7 +39,7 @@ TYPE_ERRORS = [
     (matmul, {"b": np.zeros((8, 6), ml_dtypes.float8_e4m3fnuz)}, "b has dtype float8_e4m3fnuz.*convert it"),
     (matmul, {"a": np.zeros((4, 8), np.uint8)}, "a has dtype uint8.*format='e4m3'"),
     (matmul, {"format": "e5m2"}, "format is 'e5m2', but a has dtype float8_e4m3fn"),
-    (matmul, {"scale_a": None}, "scale_a is None"),
+    (matmul, {"scale_a": None}, "scale_a is None; it must be a number, or an array"),
     (matmul, {"scale_a": True}, "scale_a is a bool"),
     (matmul, {"scale_b": 1j}, "scale_b is a complex"),
     (matmul, {"scale_b": np.ones(6, np.int32)}, "scale_b has dtype int32.*float32"),
@@ -110,6 +110,7 @@ VALUE_ERRORS = [
     (quantize, {"amax_limit": 0}, "amax_limit is 0; it must be positive"),
     (quantize, {"amax_limit": float("nan")}, "amax_limit is nan"),
     (quantize, {"x": np.broadcast_to(floats(1), 2**31)}, "at most 1073741824"),
+    (dequantize, {"data": claimed(2**31, 2**31)}, "the number of elements must be at most"),
     (dequantize, {"scale": floats(8)}, r"scale has shape \(8,\).*same rank"),
     (dequantize, {"scale": floats(2, 1)}, r"scale has shape \(2, 1\)"),
 ]
