@@ -1,13 +1,9 @@
 """Times decoder layers of Llama 3 8B's shape, with random weights, in bfloat16 and after fp8mm.torch.convert."""
 
-import argparse
 import copy
-import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
-import results
 import torch
 from results import Row
 from rig import Entrant, Rig
@@ -15,10 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fp8mm._device import unavailable_reason
 from fp8mm.torch import convert
 
-SECTION = "decoder-layers"
 HEAD = 128
 # One layer's weights are several times the L2 cache, so that repeating it keeps them as cold as a whole model would.
 CALLS = 4
@@ -123,29 +117,3 @@ def decoder_layers(rig: Rig) -> Iterator[Row]:
     layers = build_layers(LLAMA_3_8B, rig.device)
     for step in STEPS:
         yield {"case": str(step), **step._asdict()} | rig.race(entrants(layers, LLAMA_3_8B, step, rig.device), CALLS)
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("build/bench"), help="folder to write (default: %(default)s)")
-    parser.add_argument("--commit", help="the commit to record, where git cannot tell")
-    arguments = parser.parse_args()
-    if reason := unavailable_reason():
-        parser.error(f"this benchmark needs a GPU. {reason}")
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    rig = Rig()
-    environment = results.describe_machine(arguments.commit) | results.describe_gpu(rig.timer.gpu_name)
-    rows = []
-    for row in decoder_layers(rig):
-        rows.append(row)
-        results.save(arguments.out, SECTION, environment, rows, None if len(rows) == len(STEPS) else "interrupted")
-        if row["wrong"] or row["refused"]:
-            print(f"{row['case']}: not timed: {row['wrong'] | row['refused']}")
-        else:
-            ours, theirs = row["us"]["fp8mm"], row["us"]["bfloat16"]
-            print(f"{row['case']}: bfloat16 {theirs:.0f} us a layer, fp8mm {ours:.0f} us, {theirs / ours:.2f}x")
-    return int(any(row["wrong"] or row["refused"] for row in rows))
-
-
-if __name__ == "__main__":
-    sys.exit(main())

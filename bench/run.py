@@ -30,6 +30,7 @@ SECTIONS = {
     "error": "accuracy.error_against_k",
     "quantize": "layer.quantize",
     "linear": "layer.linear",
+    "decoder-layers": "decoder_layers.decoder_layers",
     "sustained": "gemm.sustained",
     "cpu": "cpu.cpu_path",  # lets the GPU cool
     "grouped": "grouped.grouped",  # last: its peer checks offsets by device assertions, which would end all GPU work

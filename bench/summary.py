@@ -23,8 +23,10 @@ MATMUL_PAIRS = [
 
 
 def summarize(section: str, rows: Sequence[Row], roofline: Sequence[Row]) -> list[Table]:
-    by_regime = _by_regime(rows)
     each = {row["case"]: [row] for row in rows}
+    if section == "decoder-layers":  # its cases have no M
+        return [_speed_table(each, [("fp8mm", "bfloat16")])]
+    by_regime = _by_regime(rows)
     match section:
         case "error":
             return []

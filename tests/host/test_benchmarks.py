@@ -64,6 +64,8 @@ def bench(monkeypatch):
     shapes.MEMORY_BOUND, shapes.COMPUTE_BOUND, shapes.UNSEEN = *small[:2], shape(200, 16, 16)
     shapes.ODD_N, shapes.QUANTIZED = [shape(3, 21, 32)], [(4, 32)]
     shapes.GROUPED, shapes.MORE_GROUPED = [(4, shape(1, 16, 32))], [(2, shape(9, 16, 32))]
+    layers = importlib.import_module("decoder_layers")
+    layers.LLAMA_3_8B, layers.STEPS = layers.Sizes(4, 2, 256), [layers.Step(3, 1, 20), layers.Step(2, 12, 12)]
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
     monkeypatch.setattr(torch, "_scaled_grouped_mm", scaled_grouped_mm, raising=False)
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
@@ -97,6 +99,19 @@ def test_a_wrong_result_is_not_timed_and_a_refusal_is_reported(bench, tmp_path, 
     assert set(row["us"]) == {"bfloat16"}
     assert {"fp8mm", "fp8mm fast"} <= set(row["wrong"])
     assert "Refused: rowwise in 1 cases, first 9x21x64: RuntimeError: N must be" in capsys.readouterr().out
+
+
+def test_a_decoder_layer_with_one_wrong_projection_is_not_timed(bench, tmp_path, monkeypatch):
+    layers = sys.modules["decoder_layers"]
+
+    def convert_wrongly(layer, convert=layers.convert):
+        convert(layer)
+        layer.down_proj.weight_scale.neg_()
+
+    monkeypatch.setattr(layers, "convert", convert_wrongly)
+    assert bench.main(["decoder-layers", "--out", str(tmp_path)]) == 1
+    rows = json.loads((tmp_path / "decoder-layers.json").read_text())["rows"]
+    assert [(list(row["wrong"]), list(row["us"])) for row in rows] == [(["fp8mm"], ["bfloat16"])] * 2
 
 
 def test_a_failing_section_loses_no_other(bench, tmp_path, monkeypatch):
