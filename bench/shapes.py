@@ -57,7 +57,8 @@ def random_shapes(count: int, seed: int) -> list[Shape]:
     rng, shapes = random.Random(seed), list[Shape]()
 
     def draw(least: int, most: int, step: int = 1) -> int:
-        return step * round(least * (most / least) ** rng.random() / step)
+        size: float = least * (most / least) ** rng.random()
+        return step * round(size / step)
 
     while len(shapes) < count:
         rows = list(REGIMES.values())[len(shapes) % len(REGIMES)]
