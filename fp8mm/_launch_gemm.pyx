@@ -80,7 +80,7 @@ cdef Store pick_store(const GemmProblem* problem, const Tensor* out, const Choic
 
 
 cdef Status encode_map(
-    TensorMap* map, const Tensor* tensor, const Matrices* matrices, int box_columns, int box_rows
+    TensorMap* map, const Tensor* tensor, const Matrices* matrices, int box_columns, int box_rows, int promotion=3
 ) noexcept nogil:
     cdef int size = element_bytes(tensor.dtype)
     cdef uint64_t row_stride = matrices.row_stride or padded_pitch(row_length(tensor) * size)
@@ -99,7 +99,7 @@ cdef Status encode_map(
         steps,
         cu.CU_TENSOR_MAP_INTERLEAVE_NONE,
         cu.CU_TENSOR_MAP_SWIZZLE_128B if box_columns * size == BLOCK_K else cu.CU_TENSOR_MAP_SWIZZLE_NONE,
-        cu.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        promotion,
         cu.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     return status_of(code, "cuTensorMapEncodeTiled")
@@ -113,8 +113,8 @@ cdef Status set_operands(GemmParams* params, const GemmProblem* problem, const C
     params.a_group_step, params.b_group_step = a.matrix_stride != 0, b.matrix_stride != 0
     params.b, params.b_pitch, params.k = problem.b.data, b.row_stride, row_length(&problem.b)
     return first_failure(
-        encode_map(&params.a_map, &problem.a, &a, BLOCK_K, variant.tile_m >> choice.log_cluster_n),
-        encode_map(&params.b_map, &problem.b, &b, BLOCK_K, variant.tile_n >> choice.log_cluster_m),
+        encode_map(&params.a_map, &problem.a, &a, BLOCK_K, variant.tile_m >> choice.log_cluster_n, 2 if choice.experiment & 32 else 3),
+        encode_map(&params.b_map, &problem.b, &b, BLOCK_K, variant.tile_n >> choice.log_cluster_m, 2 if choice.experiment & 64 else 3),
     )
 
 

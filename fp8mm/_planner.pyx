@@ -62,8 +62,9 @@ cdef double lay_out(const Hardware* hardware, const GemmShape* shape, Choice* ch
     choice.release_lead = 1 << 30
     choice.a_policy = choice.out_policy = EVICT_NORMAL
     choice.b_policy = EVICT_FIRST if choice.cluster_tiles_m == 1 else EVICT_NORMAL
-    choice.experiment = 0
-    cdef double block = max(variant.tile_m * variant.tile_n * 2.1e-5, variant.stage_bytes / 100e3)
+    choice.experiment = 4
+    cdef double block = max(variant.tile_m * variant.tile_n * (2.1e-5 if variant.promotes else 2e-5), variant.stage_bytes / 100e3)
+    block += 0.1 * (variant.tile_m / <double>(1 << choice.log_cluster_n) + variant.tile_n / <double>(1 << choice.log_cluster_m)) / 800
     cdef double waves = ceil_div(tiles, hardware.clusters_at_once[cluster_size(choice)])
     cdef double busy = waves * (ceil_div(ceil_div(shape.k, BLOCK_K), choice.split_k) * block + 0.5)
     return max(busy, <double>shape.n * shape.k * shape.groups / 3.1e6) + 0.1 * busy + 1.5 + 0.3 * (choice.split_k > 1)
