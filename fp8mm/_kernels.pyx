@@ -109,15 +109,16 @@ cdef void load_utilities(Loader* loader, Kernels* kernels) noexcept nogil:
 
 
 cdef void load_variants(Loader* loader, const Device* device, Kernels* kernels) noexcept nogil:
+    cdef CUfunction function
     cdef int index
     for index in range(variant_count):
         load_module(loader, variants[index].name)
-        kernels.gemm[index] = find_function(loader, variants[index].name)
+        function = kernels.gemm[index] = find_function(loader, variants[index].name)
         set_attribute(
-            loader, kernels.gemm[index], cu.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, device.shared_bytes_per_block
+            loader, function, cu.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, device.shared_bytes_per_block
         )
         # All of it, so that a block of the next kernel fits beside one of this.
-        set_attribute(loader, kernels.gemm[index], cu.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)
+        set_attribute(loader, function, cu.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)
 
 
 cdef cu.CUlaunchConfig configure(Geometry geometry, cu.CUlaunchAttribute* attributes, CUstream stream) noexcept nogil:

@@ -9,7 +9,7 @@ from fp8mm._device cimport allocate, release
 from fp8mm._driver cimport first_failure, success
 from fp8mm._kernels cimport Kernels, load_kernels
 from fp8mm._launch_gemm cimport launch_gemm_kernel, pick_store, why_tma_cannot_address
-from fp8mm._launch_quantize cimport is_quantized_in_place, quantize_scratch_bytes, quantize_with_scratch
+from fp8mm._launch_quantize cimport quantize_scratch_bytes, quantize_with_scratch
 from fp8mm._launch_walk cimport launch_copy
 from fp8mm._planner cimport choose
 from fp8mm._problem cimport BATCHED, E4M3, E5M2, FLOAT32, GROUPED, DType, QuantizeProblem, Tensor, element_bytes
@@ -104,7 +104,8 @@ cdef Status plan_gemm(Device* device, const GemmProblem* problem, GemmPlan* plan
 
 
 cdef Status stage_quantized(
-    Device* device, const GemmProblem* problem, const GemmPlan* plan, char* scratch, GemmProblem* staged, CUstream stream
+    Device* device, const GemmProblem* problem, const GemmPlan* plan, char* scratch, GemmProblem* staged,
+    CUstream stream
 ) noexcept nogil:
     cdef bint is_static = problem.input_scaling.is_static
     staged.a = packed_like(&problem.a, E4M3, scratch + plan.a.offset)
@@ -122,7 +123,8 @@ cdef Status stage_quantized(
 
 
 cdef Status stage_inputs(
-    Device* device, const GemmProblem* problem, const GemmPlan* plan, char* scratch, GemmProblem* staged, CUstream stream
+    Device* device, const GemmProblem* problem, const GemmPlan* plan, char* scratch, GemmProblem* staged,
+    CUstream stream
 ) noexcept nogil:
     """Brings the inputs into layouts that the kernel reads, and points `staged` at them."""
     cdef Status status = success()
@@ -178,13 +180,13 @@ cdef tuple describe_copy(str name, const char* reason):
     return () if reason == NULL else (f"{name}: {reason.decode()}",)
 
 
-cdef tuple describe_repacking(const GemmProblem* problem, const GemmPlan* plan):
-    cdef tuple out = describe_copy("out", plan.out.reason)
-    if not quantizes(problem):
-        inputs = describe_copy("a", plan.a.reason) + describe_copy("scale_a", plan.scale_a.reason)
-        return inputs + describe_copy("b", plan.b.reason) + out
-    x = () if is_quantized_in_place(&problem.a) else describe_copy("x", "its rows are not contiguous and evenly spaced")
-    return x + describe_copy("weight", plan.b.reason) + out
+cdef tuple describe_repacking(const GemmPlan* plan):
+    return (
+        describe_copy("a", plan.a.reason)
+        + describe_copy("b", plan.b.reason)
+        + describe_copy("scale_a", plan.scale_a.reason)
+        + describe_copy("out", plan.out.reason)
+    )
 
 
 cdef object describe_gemm(const GemmProblem* problem, const GemmPlan* plan, int ordinal):
@@ -202,6 +204,6 @@ cdef object describe_gemm(const GemmProblem* problem, const GemmPlan* plan, int 
         cluster=cluster_size(&plan.choice),
         stages=plan.choice.stages,
         store=("tma", "packed", "masked")[pick_store(problem, &out, &plan.choice)],
-        repacking=describe_repacking(problem, plan),
+        repacking=describe_repacking(plan),
         scratch_bytes=plan.scratch_bytes,
     )

@@ -1,13 +1,14 @@
 from fp8mm._cuda cimport CUstream
 from fp8mm._device cimport Device
 from fp8mm._driver cimport Status
-from fp8mm._problem cimport Factor, QuantizeProblem, Tensor
+from fp8mm._problem cimport Factor, QuantizeProblem
 
 
-cdef bint is_quantized_in_place(const Tensor* x) noexcept nogil
 cdef size_t quantize_scratch_bytes(const QuantizeProblem* problem) noexcept nogil
 # With NULL for scratch, it is taken from the device's pool.
-cdef Status launch_quantize(Device* device, const QuantizeProblem* problem, void* scratch, CUstream stream) noexcept nogil
+cdef Status launch_quantize(
+    Device* device, const QuantizeProblem* problem, void* scratch, CUstream stream
+) noexcept nogil
 # Quantizes with `static_scale` unless that is NULL, and then writes no scale. The scratch must be there.
 cdef Status quantize_with_scratch(
     Device* device, const QuantizeProblem* problem, const Factor* static_scale, char* scratch, CUstream stream

@@ -18,7 +18,7 @@ from fp8mm._params cimport (
     FactorParams,
     QuantizeParams,
 )
-from fp8mm._problem cimport BFLOAT16, FLOAT32, DType, element_bytes
+from fp8mm._problem cimport BFLOAT16, FLOAT32, DType, Tensor, element_bytes
 from fp8mm._rows cimport (
     has_contiguous_rows,
     merge_axes,
@@ -136,7 +136,9 @@ cdef Status quantize_with_scratch(
     return launch_step(device, &params, x.dtype, problem.data.dtype, stream)
 
 
-cdef Status launch_quantize(Device* device, const QuantizeProblem* problem, void* scratch, CUstream stream) noexcept nogil:
+cdef Status launch_quantize(
+    Device* device, const QuantizeProblem* problem, void* scratch, CUstream stream
+) noexcept nogil:
     cdef size_t size = quantize_scratch_bytes(problem)
     if scratch != NULL or size == 0:
         return quantize_with_scratch(device, problem, NULL, <char*>scratch, stream)

@@ -154,7 +154,8 @@ LATE_WRITER = """
 extern "C" __global__ void write_late(char* target, const char* source, long long size) {
   asm volatile("griddepcontrol.launch_dependents;");
   for (const long long end = clock64() + 2000000; clock64() < end;) continue;
-  for (long long i = blockIdx.x * blockDim.x + threadIdx.x; i < size; i += gridDim.x * blockDim.x) target[i] = source[i];
+  for (long long i = blockIdx.x * blockDim.x + threadIdx.x; i < size; i += gridDim.x * blockDim.x)
+    target[i] = source[i];
 }
 """
 
