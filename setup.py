@@ -38,7 +38,7 @@ def extension(source: Path) -> Extension:
         depends=[str(header) for folder in ("fp8mm", "kernels") for header in Path(folder).glob("*.h")],
         define_macros=[("Py_LIMITED_API", "0x030B0000")],
         # Contraction into FMA would make results differ between processors.
-        extra_compile_args=["-O2", "-g0", "-fvisibility=hidden", "-ffp-contract=off"],
+        extra_compile_args=["-O2", "-g0", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno"],
         py_limited_api=True,
     )
 

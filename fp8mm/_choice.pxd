@@ -14,7 +14,10 @@ cdef struct Hardware:
     int shared_bytes_per_block
     int l2_bytes
     double memory_bytes_per_us
-    int clusters_at_once[MAX_CLUSTER + 1]  # by cluster size, at one block per SM
+    # By cluster size, at one block per SM. Choices rest on the typical count, which is the same for every chip of a
+    # model, so that their results have the same bits. This chip's own count only sizes the grid.
+    int typical_clusters_at_once[MAX_CLUSTER + 1]
+    int clusters_at_once[MAX_CLUSTER + 1]
 
 
 # All fields are ints, so that two shapes compare bytewise.

@@ -5,7 +5,7 @@ from libc.stdlib cimport free, malloc
 
 cimport fp8mm._cuda as cu
 from fp8mm._catalog cimport cubin_folder, variant_count, variants
-from fp8mm._choice cimport MAX_CLUSTER
+from fp8mm._choice cimport MAX_CLUSTER, ceil_div
 from fp8mm._device cimport (
     MAX_DEVICES,
     RelaxedScope,
@@ -27,6 +27,7 @@ from fp8mm._sync cimport (
 
 cdef enum:
     UTILITY_MODULES = 4
+    MOST_SMS_IN_GROUP = 18
     PATH_BYTES = 4096
     CUDA_ERROR_FILE_NOT_FOUND = 301
 
@@ -131,19 +132,25 @@ cdef cu.CUlaunchConfig configure(Geometry geometry, cu.CUlaunchAttribute* attrib
     )
 
 
+cdef int typical_clusters_at_once(int sm_count, int size) noexcept nogil:
+    """SMs come in pairs, in groups whose sizes differ from chip to chip. A group strands half a cluster on average."""
+    cdef int stranded = 0 if size <= 2 else ceil_div(sm_count, MOST_SMS_IN_GROUP) * (size - 1) // 2
+    return max(1, (sm_count - stranded) // size)
+
+
 cdef void survey_hardware(Loader* loader, const Device* device, Kernels* kernels) noexcept nogil:
     cdef Hardware* hardware = &kernels.hardware
-    hardware.sm_count = hardware.clusters_at_once[1] = device.sm_count
+    hardware.sm_count = hardware.clusters_at_once[1] = hardware.typical_clusters_at_once[1] = device.sm_count
     hardware.shared_bytes_per_block = device.shared_bytes_per_block
     hardware.l2_bytes = device.l2_bytes
     hardware.memory_bytes_per_us = device.memory_bytes_per_us
-    # A cluster cannot span two groups of SMs, and the groups' sizes differ from chip to chip.
     cdef cu.CUlaunchAttribute[2] attributes
     cdef cu.CUlaunchConfig config
     cdef int size
     for size in range(2, MAX_CLUSTER + 1):
         if loader.status.code:
             return
+        hardware.typical_clusters_at_once[size] = typical_clusters_at_once(device.sm_count, size)
         config = configure(
             Geometry(size * device.sm_count, 1, variants[0].threads, 1, size, device.shared_bytes_per_block),
             attributes,

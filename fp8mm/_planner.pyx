@@ -4,8 +4,9 @@ from libc.math cimport INFINITY
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcmp, memset
 
-from fp8mm._catalog cimport SKINNY, PINGPONG, Variant, variant_count, variants
+from fp8mm._catalog cimport MAX_VARIANTS, PINGPONG, SKINNY, Variant, variant_count, variants
 from fp8mm._choice cimport EVICT_FIRST, EVICT_NORMAL, MAX_CLUSTER, ceil_div, cluster_size
+from fp8mm._cost cimport VariantCost, cost_variant, predict_microseconds
 from fp8mm._params cimport BLOCK_K, MAX_STAGES, SLAB_BYTES, SWIZZLE_ROWS
 from fp8mm._problem cimport FAST, INVARIANT
 from fp8mm._sync cimport pthread_mutex_init, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock
@@ -13,14 +14,18 @@ from fp8mm._sync cimport pthread_mutex_init, pthread_mutex_lock, pthread_mutex_t
 cdef enum:
     RESERVED_SHARED_BYTES = 1024  # what the driver keeps of each block's shared memory
     MIN_STAGES = 3
+    MOST_LOG_MULTICAST = 2
     CACHE_BITS = 10
 
-ctypedef void (*Visitor)(const Choice* choice, double microseconds, void* context) noexcept nogil
 
-
-cdef struct Best:
-    Choice choice
-    double microseconds
+cdef struct Search:
+    const Hardware* hardware
+    const GemmShape* shape
+    VariantCost costs[MAX_VARIANTS]
+    Choice best
+    double best_microseconds
+    void (*observe)(const Choice* choice, double microseconds, void* context) noexcept nogil  # may be NULL
+    void* context
 
 
 cdef struct CacheEntry:
@@ -35,10 +40,12 @@ pthread_mutex_init(&cache_lock, NULL)
 
 
 cdef bint fit_shared_memory(const Hardware* hardware, Choice* choice) noexcept nogil:
+    """Gives the stages whatever the warp buffers leave."""
     cdef const Variant* variant = &variants[choice.variant]
-    choice.warp_buffers = ceil_div(variant.consumer_warps, choice.split_k)
     cdef int slabs = 1 if variant.schedule == SKINNY else 2
-    slabs = max(slabs if choice.split_k == 1 else 1, ceil_div((choice.split_k - 1) * variant.warp_sum_bytes, SLAB_BYTES))
+    if choice.split_k > 1:
+        slabs = ceil_div((choice.split_k - 1) * variant.warp_sum_bytes, SLAB_BYTES)
+    choice.warp_buffers = ceil_div(variant.consumer_warps, choice.split_k)
     choice.warp_buffer_bytes = slabs * SLAB_BYTES
     cdef int room = (hardware.shared_bytes_per_block + RESERVED_SHARED_BYTES) // choice.blocks_per_sm
     room -= RESERVED_SHARED_BYTES + variant.header_bytes + choice.warp_buffers * choice.warp_buffer_bytes
@@ -46,16 +53,16 @@ cdef bint fit_shared_memory(const Hardware* hardware, Choice* choice) noexcept n
     return choice.stages >= MIN_STAGES
 
 
-cdef double lay_out(const Hardware* hardware, const GemmShape* shape, Choice* choice) noexcept nogil:
-    cdef const Variant* variant = &variants[choice.variant]
-    choice.cluster_tiles_m = ceil_div(shape.m, variant.tile_m << choice.log_cluster_m)
-    choice.cluster_tiles_n = ceil_div(shape.n, variant.tile_n << choice.log_cluster_n)
-    cdef int64_t tiles = <int64_t>choice.cluster_tiles_m * choice.cluster_tiles_n * shape.groups
-    if shape.has_offsets:
-        tiles = <int64_t>(choice.cluster_tiles_m + shape.groups) * choice.cluster_tiles_n
-    cdef int at_once = hardware.clusters_at_once[cluster_size(choice)] * choice.blocks_per_sm
-    if at_once == 0 or (choice.split_k > 1 and tiles > 2 * at_once):
-        return INFINITY
+cdef inline int64_t most_cluster_tiles(const GemmShape* shape, const Choice* choice) noexcept nogil:
+    if shape.has_offsets:  # every group may end in a partial tile
+        return <int64_t>(choice.cluster_tiles_m + shape.groups) * choice.cluster_tiles_n
+    return <int64_t>choice.cluster_tiles_m * shape.groups * choice.cluster_tiles_n
+
+
+cdef Choice completed(const Hardware* hardware, const GemmShape* shape, Choice choice) noexcept nogil:
+    """Adds what the cost model does not look at."""
+    cdef int64_t tiles = most_cluster_tiles(shape, &choice)
+    cdef int64_t at_once = hardware.clusters_at_once[cluster_size(&choice)] * choice.blocks_per_sm
     choice.clusters = tiles if choice.split_k > 1 else min(tiles, at_once)
     choice.band = 8
     choice.prefetch_blocks = 0 if shape.has_offsets else 4
@@ -63,49 +70,90 @@ cdef double lay_out(const Hardware* hardware, const GemmShape* shape, Choice* ch
     choice.a_policy = choice.out_policy = EVICT_NORMAL
     choice.b_policy = EVICT_FIRST if choice.cluster_tiles_m == 1 else EVICT_NORMAL
     choice.experiment = 4
-    cdef double block = max(variant.tile_m * variant.tile_n * (2.1e-5 if variant.promotes else 2e-5), variant.stage_bytes / 100e3)
-    block += 0.1 * (variant.tile_m / <double>(1 << choice.log_cluster_n) + variant.tile_n / <double>(1 << choice.log_cluster_m)) / 800
-    cdef double waves = ceil_div(tiles, hardware.clusters_at_once[cluster_size(choice)])
-    cdef double busy = waves * (ceil_div(ceil_div(shape.k, BLOCK_K), choice.split_k) * block + 0.5)
-    return max(busy, <double>shape.n * shape.k * shape.groups / 3.1e6) + 0.1 * busy + 1.5 + 0.3 * (choice.split_k > 1)
+    return choice
 
 
-cdef void visit_candidates(const Hardware* hardware, const GemmShape* shape, Visitor visit, void* context) noexcept nogil:
-    cdef const Variant* variant
+cdef void weigh(Search* search, const Choice* choice) noexcept nogil:
+    cdef double microseconds = predict_microseconds(search.hardware, search.shape, &search.costs[choice.variant], choice)
+    cdef Choice whole
+    if search.observe != NULL:
+        whole = completed(search.hardware, search.shape, choice[0])
+        search.observe(&whole, microseconds, search.context)
+    if microseconds < search.best_microseconds:
+        search.best, search.best_microseconds = choice[0], microseconds
+
+
+cdef void try_splits(Search* search, Choice* choice) noexcept nogil:
+    cdef const Variant* variant = &variants[choice.variant]
+    cdef const GemmShape* shape = search.shape
+    cdef int64_t tiles = most_cluster_tiles(shape, choice)
+    cdef int most = MAX_CLUSTER >> (choice.log_cluster_m + choice.log_cluster_n), split, blocks, size
+    if shape.accumulation == INVARIANT or shape.has_offsets or variant.schedule == PINGPONG:
+        most = 1
+    for split in range(1, max(1, min(most, ceil_div(shape.k, BLOCK_K))) + 1):
+        choice.split_k = split
+        size = cluster_size(choice)
+        if search.hardware.clusters_at_once[size] == 0:
+            return
+        for blocks in range(1, variant.blocks_per_sm + 1):
+            choice.blocks_per_sm = blocks
+            # K is split only to fill the GPU, never to overfill it.
+            if split > 1 and tiles > blocks * search.hardware.typical_clusters_at_once[size]:
+                if blocks == variant.blocks_per_sm:
+                    return
+            elif fit_shared_memory(search.hardware, choice):
+                weigh(search, choice)
+
+
+cdef void try_clusters(Search* search, int index) noexcept nogil:
+    cdef const Variant* variant = &variants[index]
+    cdef const GemmShape* shape = search.shape
+    cdef int tiles_m = ceil_div(shape.m, variant.tile_m), tiles_n = ceil_div(shape.n, variant.tile_n), log_m, log_n
     cdef Choice choice
-    cdef double microseconds
-    cdef int index, log_m, log_n, split, blocks, most_splits
+    choice.variant = index
+    for log_m in range(1 if shape.has_offsets else MOST_LOG_MULTICAST + 1):
+        for log_n in range(MOST_LOG_MULTICAST + 1 - log_m):
+            # Each block loads a slice of the tile that it shares, and at least half of the blocks have work.
+            if variant.tile_n % (SWIZZLE_ROWS << log_m) or variant.tile_m % (SWIZZLE_ROWS << log_n):
+                continue
+            if 2 * tiles_m <= 1 << log_m or 2 * tiles_n <= 1 << log_n:
+                continue
+            choice.log_cluster_m, choice.log_cluster_n = log_m, log_n
+            choice.cluster_tiles_m = (tiles_m + (1 << log_m) - 1) >> log_m
+            choice.cluster_tiles_n = (tiles_n + (1 << log_n) - 1) >> log_n
+            try_splits(search, &choice)
+
+
+cdef inline bint suits(const Variant* variant, const GemmShape* shape) noexcept nogil:
+    """Every pairing of formats has a promoted variant of 16 rows, so one always does."""
+    return (
+        variant.a_format == shape.a_format and variant.b_format == shape.b_format
+        and (variant.promotes or shape.accumulation == FAST)
+        and variant.tile_m // 2 < max(shape.m, 16)
+    )
+
+
+cdef void run_search(Search* search) noexcept nogil:
+    """Tries the variants in the order of their bounds, until no other can win."""
+    cdef double[MAX_VARIANTS] bounds
+    cdef int[MAX_VARIANTS] untried
+    cdef int count = 0, index, position, lowest
     for index in range(variant_count):
-        variant = &variants[index]
-        if variant.a_format != shape.a_format or variant.b_format != shape.b_format:
-            continue
-        if not variant.promotes and shape.accumulation != FAST:
-            continue
-        most_splits = max(1, min(<int>MAX_CLUSTER, ceil_div(shape.k, BLOCK_K)))
-        if shape.accumulation == INVARIANT or shape.has_offsets or variant.schedule == PINGPONG:
-            most_splits = 1
-        choice.variant = index
-        for log_m in range(1 if shape.has_offsets else 3):
-            for log_n in range(3 - log_m):
-                if variant.tile_n % (SWIZZLE_ROWS << log_m) or variant.tile_m % (SWIZZLE_ROWS << log_n):
-                    continue
-                if (log_m and shape.m <= variant.tile_m << (log_m - 1)) or (log_n and shape.n <= variant.tile_n):
-                    continue
-                choice.log_cluster_m, choice.log_cluster_n = log_m, log_n
-                for split in range(1, min(most_splits, MAX_CLUSTER >> (log_m + log_n)) + 1):
-                    choice.split_k = split
-                    for blocks in range(1, variant.blocks_per_sm + 1):
-                        choice.blocks_per_sm = blocks
-                        if fit_shared_memory(hardware, &choice):
-                            microseconds = lay_out(hardware, shape, &choice)
-                            if microseconds < INFINITY:
-                                visit(&choice, microseconds, context)
-
-
-cdef void keep_best(const Choice* choice, double microseconds, void* context) noexcept nogil:
-    cdef Best* best = <Best*>context
-    if microseconds < best.microseconds:
-        best[0] = Best(choice[0], microseconds)
+        if suits(&variants[index], search.shape):
+            cost_variant(search.hardware, search.shape, index, &search.costs[index])
+            untried[count], bounds[count] = index, search.costs[index].least
+            count += 1
+    search.best_microseconds = INFINITY
+    while count:
+        lowest = 0
+        for position in range(1, count):
+            if bounds[position] < bounds[lowest]:
+                lowest = position
+        if bounds[lowest] >= search.best_microseconds and search.observe == NULL:
+            return
+        try_clusters(search, untried[lowest])
+        count -= 1
+        untried[lowest], bounds[lowest] = untried[count], bounds[count]
 
 
 cdef CacheEntry* cache_entry(int ordinal, const GemmShape* shape) noexcept nogil:
@@ -130,10 +178,10 @@ cdef void choose(int ordinal, const Hardware* hardware, const GemmShape* shape, 
     pthread_mutex_unlock(&cache_lock)
     if is_known:
         return
-    cdef Best best
-    best.microseconds = INFINITY
-    visit_candidates(hardware, shape, keep_best, &best)
-    choice[0] = best.choice
+    cdef Search search
+    search.hardware, search.shape, search.observe = hardware, shape, NULL
+    run_search(&search)
+    choice[0] = completed(hardware, shape, search.best)
     remember(ordinal, shape, choice)
 
 
@@ -144,7 +192,9 @@ cdef void append_candidate(const Choice* choice, double microseconds, void* cont
 def candidates(Hardware hardware, GemmShape shape) -> list:
     """Every (predicted microseconds, choice) that the planner weighs. Structs are dicts here."""
     found = []
-    visit_candidates(&hardware, &shape, append_candidate, <void*>found)
+    cdef Search search
+    search.hardware, search.shape, search.observe, search.context = &hardware, &shape, append_candidate, <void*>found
+    run_search(&search)
     return found
 
 

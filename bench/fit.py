@@ -1,0 +1,110 @@
+"""Fits the planner's cost model to the tuner's timings, and writes it as JSON. Needs no GPU."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import results
+from numpy.typing import NDArray
+from scipy.optimize import least_squares
+
+from fp8mm import _cost, _tuning
+
+Model = dict[str, dict[str, float]]
+Floats = NDArray[np.float64]
+
+# The planner must rank a shape's launches, so an error common to all of them counts for less.
+FORGIVEN_SHARE = 0.75
+# A launch matters less the slower it is than its shape's best, as this power of the ratio.
+FOCUS = 4.0
+# How firmly the logarithms are held to where they start (rates) and to zero (corrections).
+RATE_PULL, CORRECTION_PULL = 0.03, 0.5
+
+
+@dataclass
+class Timings:
+    launches: list[dict[str, Any]]
+    microseconds: Floats
+    starts: NDArray[np.intp]
+    """Where each shape's launches begin."""
+
+    def spread(self, per_shape: Floats) -> Floats:
+        return np.repeat(per_shape, np.diff(self.starts, append=len(self.launches)))
+
+    def slowdowns(self) -> Floats:
+        return self.microseconds / self.spread(np.minimum.reduceat(self.microseconds, self.starts))
+
+
+def read_timings(folders: Sequence[Path]) -> Timings:
+    """Launches that the planner no longer lists are passed over."""
+    launches: list[dict[str, Any]] = []
+    microseconds, starts = [], []
+    for folder in folders:
+        document = results.load(folder)["tune"]
+        hardware = document["environment"]["hardware"]
+        for row in document["rows"]:
+            found = _tuning.candidates(*results.shape_of(row), accumulation=row["accumulation"], hardware=hardware)
+            if timed := [candidate for candidate in found if str(candidate) in row["heats"]]:
+                starts.append(len(launches))
+                launches += [{"hardware": hardware, "shape": each.shape, "choice": each.choice} for each in timed]
+                microseconds += [row["heats"][str(candidate)] for candidate in timed]
+    return Timings(launches, np.array(microseconds), np.array(starts))
+
+
+def fit(timings: Timings, start: Model) -> Model:
+    rates = list(start["rates"])
+    corrections = sorted({_cost.correction_key(variant["name"]) for variant in _tuning.VARIANTS})
+    prior = np.log([*start["rates"].values(), *[1.0] * len(corrections)])
+    pulls = np.array([RATE_PULL] * len(rates) + [CORRECTION_PULL] * len(corrections))
+    samples, weights = _cost.Samples(timings.launches), timings.slowdowns() ** -FOCUS
+
+    def model_of(logarithms: Floats) -> Model:
+        values = np.exp(logarithms).tolist()
+        return {
+            "rates": dict(zip(rates, values[: len(rates)], strict=True)),
+            "corrections": dict(zip(corrections, values[len(rates) :], strict=True)),
+        }
+
+    def residuals(logarithms: Floats) -> Floats:
+        _cost.use_model(model_of(logarithms))
+        errors = np.log(np.array(samples.predict()) / timings.microseconds)
+        common = np.add.reduceat(errors * weights, timings.starts) / np.add.reduceat(weights, timings.starts)
+        ranking_errors = weights * (errors - FORGIVEN_SHARE * timings.spread(common))
+        return np.concatenate([ranking_errors, pulls * (logarithms - prior)])
+
+    fitted = model_of(least_squares(residuals, prior, loss="soft_l1", f_scale=0.03, max_nfev=30).x)
+    return {part: {name: float(f"{value:.4g}") for name, value in fitted[part].items()} for part in fitted}
+
+
+def planner_loss(timings: Timings, model: Model) -> float:
+    """What the model's pick among the timed launches loses to the best of them, as a geometric mean."""
+    _cost.use_model(model)
+    predicted = np.split(np.array(_cost.Samples(timings.launches).predict()), timings.starts[1:])
+    picks = timings.starts + [times.argmin() for times in predicted]
+    return float(np.exp(np.log(timings.slowdowns()[picks]).mean()) - 1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folders", nargs="+", type=Path, metavar="FOLDER", help="where tune.py wrote tune.json")
+    parser.add_argument("--out", type=Path, required=True, help="the file to write, such as fp8mm/_cost.json")
+    arguments = parser.parse_args()
+    for folder in arguments.folders:
+        if "tune" not in results.load(folder):
+            parser.error(f"{folder} holds no timings; make some with bench/tune.py --out {folder}")
+    timings = read_timings(arguments.folders)
+    before = json.loads(Path(_cost.MODEL_PATH).read_text())
+    after = fit(timings, before)
+    arguments.out.write_text(json.dumps(after, indent=1) + "\n")
+    print(
+        f"On these {len(timings.starts)} shapes the planner's loss goes from {planner_loss(timings, before):.1%} "
+        f"to {planner_loss(timings, after):.1%}. Judge it on other shapes."
+    )
+
+
+if __name__ == "__main__":
+    main()

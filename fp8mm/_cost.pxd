@@ -1,0 +1,18 @@
+from fp8mm._choice cimport Choice, GemmShape, Hardware
+
+
+# What all launches of one variant on one shape have in common. Times are in microseconds, and a name that ends in 8
+# holds the eighth power of one.
+cdef struct VariantCost:
+    double matrices  # that have any rows
+    double a_rows  # that a tile really loads
+    double busy8, chain8, power  # for one block of K
+    double memory8[2]  # by whether several tiles read the same weights
+    double tile, launch
+    double least  # no launch of the variant is predicted to be faster
+
+
+cdef void cost_variant(const Hardware* hardware, const GemmShape* shape, int index, VariantCost* cost) noexcept nogil
+cdef double predict_microseconds(
+    const Hardware* hardware, const GemmShape* shape, const VariantCost* cost, const Choice* choice
+) noexcept nogil

@@ -1,0 +1,219 @@
+"""Predicts a GEMM's time from what limits it. bench/fit.py fits the rates.
+
+The limits are the busiest SM (its tensor cores, its loads, their latency), memory, L2 and power. They combine as an
+8-norm, a maximum in which two limits that are close slow each other down. Each tile and each launch add to that.
+"""
+
+from libc.math cimport expm1, sqrt
+from libc.stdlib cimport free, malloc
+
+from fp8mm._catalog cimport MAX_VARIANTS, PINGPONG, SKINNY, Variant, variant_count, variants
+from fp8mm._choice cimport ceil_div, cluster_size
+from fp8mm._params cimport BLOCK_K
+
+import json
+import os
+
+MODEL_PATH = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_cost.json")
+
+
+# In microseconds. "Area" counts a tile's elements in thousands, and "rows" count operand rows of BLOCK_K bytes.
+cdef struct Rates:
+    # One block of K on one SM.
+    double mma_per_area, narrow_mma_per_area, promotion_per_area
+    double fill_per_row, zero_fill_per_row
+    double chain, overlapped_chain, chain_per_column
+    double load_latency, multicast_latency
+    # One block of K, when every SM is at it.
+    double l2_per_row
+    double power_per_area, narrow_power_per_area, promotion_power_per_area, power_per_row, power_per_l2_row
+    # Memory: time at the peak bandwidth is multiplied by these.
+    double weight_traffic, shared_weight_traffic, activation_traffic, result_traffic
+    # One tile.
+    double tile, epilogue_per_area, skinny_epilogue_per_area, pingpong_epilogue_per_area
+    # One launch.
+    double launch, skinny_launch, late_start, crowding, first_load_per_row, drain_per_area
+    double multicast, cluster_per_block, split, split_per_area, split_per_inbox_kb
+
+
+cdef Rates rates
+# What the rates miss about each variant's mainloop, as a factor.
+cdef double corrections[MAX_VARIANTS]
+
+
+cdef inline double eighth_power(double value) noexcept nogil:
+    value *= value
+    value *= value
+    return value * value
+
+
+cdef inline double eighth_root(double value) noexcept nogil:
+    return sqrt(sqrt(sqrt(value)))
+
+
+cdef inline double area_of(const Variant* variant) noexcept nogil:
+    return variant.tile_m * variant.tile_n * 1e-3
+
+
+cdef inline double row_tiles(const GemmShape* shape, int tiles_m, int tile_m, double matrices) noexcept nogil:
+    """Of all matrices. With offsets it is an expectation: the sizes of the groups are known only to the device."""
+    return max(matrices, <double>shape.m / tile_m + matrices / 2) if shape.has_offsets else tiles_m * matrices
+
+
+cdef inline void cost_mainloop(const Variant* variant, double correction, VariantCost* cost) noexcept nogil:
+    # A narrow MMA reads its 64 rows from shared memory for less work.
+    cdef double narrowness = 64.0 / variant.mma_columns
+    cdef double mma = area_of(variant) * (
+        rates.mma_per_area + rates.narrow_mma_per_area * narrowness + rates.promotion_per_area * variant.promotes
+    )
+    cdef double fill = (
+        rates.fill_per_row * (cost.a_rows + variant.tile_n) + rates.zero_fill_per_row * (variant.tile_m - cost.a_rows)
+    )
+    cost.busy8 = eighth_power(correction * mma) + eighth_power(correction * fill)
+
+    # A warpgroup waits for each partial sum before it starts the next.
+    cdef double partials = variant.warp_sum_bytes * narrowness / (64 * 64)
+    cdef double wait = rates.chain if variant.promotes and not variant.overlaps else rates.overlapped_chain
+    cost.chain8 = eighth_power(correction * partials * (wait + rates.chain_per_column * variant.mma_columns))
+
+    cdef double power_per_area = (
+        rates.power_per_area + rates.narrow_power_per_area * narrowness
+        + rates.promotion_power_per_area * variant.promotes
+    )
+    cost.power = correction * (
+        power_per_area * area_of(variant) + rates.power_per_row * (variant.tile_m + variant.tile_n)
+    )
+
+
+cdef inline void cost_memory(const Hardware* hardware, const GemmShape* shape, VariantCost* cost) noexcept nogil:
+    cdef double rows = shape.m if shape.has_offsets else shape.m * cost.matrices
+    cdef double per_byte = 1 / hardware.memory_bytes_per_us, weights = cost.matrices * shape.n * shape.k
+    cdef double others = rows * (rates.activation_traffic * shape.k + rates.result_traffic * shape.n)
+    cost.memory8[0] = eighth_power(per_byte * (rates.weight_traffic * weights + others))
+    cost.memory8[1] = eighth_power(per_byte * (rates.shared_weight_traffic * weights + others))
+
+
+cdef void cost_variant(const Hardware* hardware, const GemmShape* shape, int index, VariantCost* cost) noexcept nogil:
+    cdef const Variant* variant = &variants[index]
+    cost.matrices = -shape.groups * expm1(-<double>shape.m / shape.groups) if shape.has_offsets else shape.groups
+    cost.a_rows = min(shape.m, variant.tile_m)
+    cost_mainloop(variant, corrections[index], cost)
+    cost_memory(hardware, shape, cost)
+    cost.launch = rates.first_load_per_row * (variant.tile_m + variant.tile_n)
+    cost.launch += rates.skinny_launch if variant.schedule == SKINNY else rates.launch
+    if variant.schedule == SKINNY:
+        cost.tile = rates.skinny_epilogue_per_area * area_of(variant)
+    elif variant.schedule == PINGPONG:
+        cost.tile = rates.pingpong_epilogue_per_area * area_of(variant)
+    else:
+        cost.tile = rates.tile + rates.epilogue_per_area * area_of(variant)
+
+    # The work spread perfectly, with deep pipelines and clusters that cost nothing.
+    cdef double tiles_m = row_tiles(shape, ceil_div(shape.m, variant.tile_m), variant.tile_m, cost.matrices)
+    cdef double tiles_per_sm = tiles_m * ceil_div(shape.n, variant.tile_n) / hardware.sm_count
+    cdef double steps8 = eighth_power(tiles_per_sm * ceil_div(shape.k, BLOCK_K))
+    cdef double limit8 = steps8 * (cost.busy8 + eighth_power(cost.power)) + min(cost.memory8[0], cost.memory8[1])
+    cost.least = eighth_root(limit8) + max(1.0, tiles_per_sm) * cost.tile + cost.launch
+
+
+cdef inline double cluster_microseconds(const Variant* variant, const Choice* choice) noexcept nogil:
+    cdef double kept = area_of(variant) / choice.split_k
+    cdef double microseconds = (
+        rates.drain_per_area * kept
+        + rates.multicast * (choice.log_cluster_m + choice.log_cluster_n)
+        + rates.cluster_per_block * (cluster_size(choice) - 1)
+    )
+    if choice.split_k > 1:
+        microseconds += rates.split + rates.split_per_area * (area_of(variant) - kept)
+        microseconds += rates.split_per_inbox_kb * (choice.warp_buffer_bytes >> 10)
+    return microseconds
+
+
+cdef double predict_microseconds(
+    const Hardware* hardware, const GemmShape* shape, const VariantCost* cost, const Choice* choice
+) noexcept nogil:
+    cdef const Variant* variant = &variants[choice.variant]
+    cdef double tiles_m = row_tiles(shape, choice.cluster_tiles_m, variant.tile_m << choice.log_cluster_m, cost.matrices)
+    cdef double tiles = tiles_m * choice.cluster_tiles_n, blocks = tiles * cluster_size(choice)
+    cdef int at_once = hardware.typical_clusters_at_once[cluster_size(choice)]
+    cdef double rounds = 1
+    if shape.has_offsets:
+        rounds = max(rounds, tiles / at_once + 0.5)
+    elif tiles > at_once:
+        rounds = ceil_div(<long long>tiles, at_once)
+    cdef double k_blocks = ceil_div(shape.k, BLOCK_K * choice.split_k)
+
+    cdef double latency = rates.load_latency + rates.multicast_latency * (choice.log_cluster_m + choice.log_cluster_n)
+    cdef double waits8 = cost.chain8 + eighth_power(latency / choice.stages)
+    cdef double steps = rounds * k_blocks
+    if choice.blocks_per_sm > 1:
+        # Blocks that share an SM hide each other's waits. But some may share one while other SMs have none.
+        waits8 *= eighth_power(0.5) if rounds > 1 else 1
+        steps *= 1 + rates.crowding
+    cdef double l2_rows = cost.a_rows / (1 << choice.log_cluster_n) + (variant.tile_n >> choice.log_cluster_m)
+    cdef double limit8 = (
+        eighth_power(steps) * (cost.busy8 + waits8)
+        + cost.memory8[tiles_m > cost.matrices]
+        + eighth_power(blocks * k_blocks / hardware.sm_count) * (
+            eighth_power(rates.l2_per_row * l2_rows) + eighth_power(cost.power + rates.power_per_l2_row * l2_rows)
+        )
+    )
+
+    # The next kernel's blocks start early, and prefetch, only where this one's leave room.
+    cdef double room = hardware.sm_count * choice.blocks_per_sm
+    cdef double late_share = 1 if blocks >= room else max(0.0, 2 - room / blocks)
+    return (
+        eighth_root(limit8) + rounds * cost.tile + cost.launch + rates.late_start * late_share
+        + cluster_microseconds(variant, choice)
+    )
+
+
+def correction_key(name: str) -> str:
+    """The formats make no difference to speed."""
+    return name.rsplit("_", 2)[0]
+
+
+def use_model(model: dict) -> None:
+    """Sets the rates and corrections. Choices that the planner remembers stay as they are."""
+    global rates
+    rates = model["rates"]
+    for index in range(variant_count):
+        corrections[index] = model["corrections"].get(correction_key(variants[index].name.decode()), 1.0)
+
+
+cdef struct Sample:
+    Hardware hardware
+    GemmShape shape
+    Choice choice
+
+
+cdef class Samples:
+    """Launches, as dicts of hardware, shape and choice, whose times a fit predicts again and again."""
+
+    cdef Sample* samples
+    cdef Py_ssize_t count
+
+    def __cinit__(self, list launches):
+        self.samples = <Sample*>malloc(max(1, len(launches)) * sizeof(Sample))
+        if self.samples == NULL:
+            raise MemoryError()
+        for launch in launches:
+            self.samples[self.count] = launch
+            self.count += 1
+
+    def __dealloc__(self):
+        free(self.samples)
+
+    def predict(self) -> list:
+        cdef Sample* sample
+        cdef VariantCost cost
+        predictions = []
+        for index in range(self.count):
+            sample = &self.samples[index]
+            cost_variant(&sample.hardware, &sample.shape, sample.choice.variant, &cost)
+            predictions.append(predict_microseconds(&sample.hardware, &sample.shape, &cost, &sample.choice))
+        return predictions
+
+
+with open(MODEL_PATH) as file:
+    use_model(json.load(file))
