@@ -1,0 +1,95 @@
+"""The planner is a pure function of the shape and the hardware, so most of it is tested with no driver at all."""
+
+import itertools
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.products import E4M3
+from support.stand_in import StandIn, with_stand_in
+
+import fp8mm
+from fp8mm import _cost, _tuning
+
+SHARED_BYTES = 232448
+
+
+def hardware(sm_count=132, **changes):
+    clusters = [0] + [sm_count // size for size in range(1, 9)]
+    return {
+        "sm_count": sm_count,
+        "shared_bytes_per_block": SHARED_BYTES,
+        "l2_bytes": 50 << 20,
+        "memory_bytes_per_us": 3.35e6,
+        "typical_clusters_at_once": clusters,
+        "clusters_at_once": clusters,
+    } | changes
+
+
+def random_shapes(count, largest=2**15):
+    rng = random.Random(0)
+    return [tuple(int(largest ** rng.random()) for _ in range(3)) for _ in range(count)]
+
+
+@pytest.mark.parametrize("sm_count", [16, 78, 114, 132])
+def test_every_candidate_covers_the_problem_and_fits_the_gpu(sm_count):
+    for m, n, k in [*random_shapes(30), (1, 1, 0), (2**30, 1, 1), (1, 2**30, 2**30)]:
+        found = _tuning.candidates(m, n, k, accumulation="fast", hardware=hardware(sm_count))
+        assert found
+        for candidate in found:
+            variant, choice, (along_m, along_n, split) = candidate.variant, candidate.choice, candidate.cluster
+            assert 0 <= choice["cluster_tiles_m"] * along_m * variant["tile_m"] - m < along_m * variant["tile_m"]
+            assert 0 <= choice["cluster_tiles_n"] * along_n * variant["tile_n"] - n < along_n * variant["tile_n"]
+            assert 0 < choice["clusters"] * along_m * along_n * split <= sm_count * choice["blocks_per_sm"]
+            assert split == 1 or choice["clusters"] == choice["cluster_tiles_m"] * choice["cluster_tiles_n"]
+            assert choice["warp_buffer_bytes"] >= (split - 1) * variant["warp_sum_bytes"]
+            buffers = choice["warp_buffers"] * choice["warp_buffer_bytes"]
+            used = variant["header_bytes"] + buffers + choice["stages"] * variant["stage_bytes"]
+            assert used * choice["blocks_per_sm"] <= SHARED_BYTES
+
+
+@pytest.mark.parametrize("formats", list(itertools.product(_tuning.FORMATS, repeat=2)))
+def test_accumulation_modes_get_only_kernels_that_keep_their_promise(formats):
+    for shape, accumulation in itertools.product(random_shapes(10), ("accurate", "invariant")):
+        found = _tuning.candidates(*shape, formats=formats, accumulation=accumulation, hardware=hardware())
+        assert {(each.variant["a_format"], each.variant["b_format"]) for each in found} == {formats}
+        assert all(each.variant["summation"] != "fast" for each in found)
+        assert accumulation == "accurate" or all(each.choice["split_k"] == 1 for each in found)
+
+
+def test_the_schedule_follows_the_regime():
+    def best(*shape, **options):
+        return _tuning.candidates(*shape, hardware=hardware(), **options)[0]
+
+    assert best(4, 5120, 5120).variant["schedule"] == "skinny"
+    assert best(4, 1024, 16384).choice["split_k"] > 1
+    assert best(6000, 5120, 5120).variant["schedule"] == "cooperative"
+    assert best(6000, 5120, 5120, accumulation="fast").variant["summation"] == "fast"
+
+
+def test_chips_of_one_model_make_the_same_choices():
+    fewer_clusters = hardware(clusters_at_once=[0, 132, 66, 39, 28, 21, 17, 14, 13])
+    for shape in random_shapes(40):
+        choices = {str(_tuning.candidates(*shape, hardware=chip)[0]) for chip in (hardware(), fewer_clusters)}
+        assert len(choices) == 1, shape
+
+
+def test_the_model_has_a_correction_only_for_variants_that_exist():
+    corrections = json.loads(Path(_cost.MODEL_PATH).read_text())["corrections"]
+    assert set(corrections) <= {_cost.correction_key(variant["name"]) for variant in _tuning.VARIANTS}
+
+
+@with_stand_in()
+def test_a_call_launches_the_best_of_all_candidates_though_its_search_stops_early():
+    for m, n, k in random_shapes(150, 2**12):
+        a, weight = (fp8mm.to_device(np.zeros((rows, -(-k // 16) * 16), E4M3)) for rows in (m, n))
+        fp8mm.matmul(a, weight.T, 1.0, 1.0)
+        (launch,) = StandIn().take_launches()
+        found = _tuning.candidates(m, n, a.shape[1])
+        best = [each for each in found if each.predicted_us == found[0].predicted_us]
+        assert (launch.kernel.decode(), launch.cluster) in [
+            (each.variant["name"], np.prod(each.cluster)) for each in best
+        ]
+        assert launch.dependent
