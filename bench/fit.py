@@ -84,7 +84,7 @@ def planner_loss(timings: Timings, model: Model) -> float:
     """What the model's pick among the timed launches loses to the best of them, as a geometric mean."""
     _cost.use_model(model)
     predicted = np.split(np.array(_cost.Samples(timings.launches).predict()), timings.starts[1:])
-    picks = timings.starts + [times.argmin() for times in predicted]
+    picks = [start + times.argmin() for start, times in zip(timings.starts, predicted, strict=True)]
     return float(np.exp(np.log(timings.slowdowns()[picks]).mean()) - 1)
 
 

@@ -133,7 +133,8 @@ cdef double predict_microseconds(
     const Hardware* hardware, const GemmShape* shape, const VariantCost* cost, const Choice* choice
 ) noexcept nogil:
     cdef const Variant* variant = &variants[choice.variant]
-    cdef double tiles_m = row_tiles(shape, choice.cluster_tiles_m, variant.tile_m << choice.log_cluster_m, cost.matrices)
+    cdef int cluster_rows = variant.tile_m << choice.log_cluster_m
+    cdef double tiles_m = row_tiles(shape, choice.cluster_tiles_m, cluster_rows, cost.matrices)
     cdef double tiles = tiles_m * choice.cluster_tiles_n, blocks = tiles * cluster_size(choice)
     cdef int at_once = hardware.typical_clusters_at_once[cluster_size(choice)]
     cdef double rounds = 1
