@@ -74,7 +74,8 @@ cdef Choice completed(const Hardware* hardware, const GemmShape* shape, Choice c
 
 
 cdef void weigh(Search* search, const Choice* choice) noexcept nogil:
-    cdef double microseconds = predict_microseconds(search.hardware, search.shape, &search.costs[choice.variant], choice)
+    cdef const VariantCost* cost = &search.costs[choice.variant]
+    cdef double microseconds = predict_microseconds(search.hardware, search.shape, cost, choice)
     cdef Choice whole
     if search.observe != NULL:
         whole = completed(search.hardware, search.shape, choice[0])
