@@ -29,12 +29,6 @@ cdef struct GemmShape:
     Accumulation accumulation
 
 
-cdef enum CachePolicy:
-    EVICT_NORMAL
-    EVICT_FIRST
-    EVICT_LAST
-
-
 cdef struct Choice:
     int variant
     int log_cluster_m, log_cluster_n, split_k
@@ -43,8 +37,7 @@ cdef struct Choice:
     int cluster_tiles_m, cluster_tiles_n, clusters, band
     int stages, warp_buffers, warp_buffer_bytes
     int prefetch_blocks, release_lead
-    CachePolicy a_policy, b_policy, out_policy
-    int experiment
+    unsigned long long b_policy
 
 
 cdef inline int64_t ceil_div(int64_t value, int64_t divisor) noexcept nogil:

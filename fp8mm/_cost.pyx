@@ -30,7 +30,7 @@ cdef struct Rates:
     # Memory: time at the peak bandwidth is multiplied by these.
     double weight_traffic, shared_weight_traffic, activation_traffic, result_traffic
     # One tile.
-    double tile, epilogue_per_area, skinny_epilogue_per_area, pingpong_epilogue_per_area
+    double straggling, tile, epilogue_per_area, skinny_epilogue_per_area, pingpong_epilogue_per_area
     # One launch.
     double launch, skinny_launch, late_start, crowding, first_load_per_row, drain_per_area
     double multicast, cluster_per_block, split, split_per_area, split_per_inbox_kb
@@ -89,6 +89,7 @@ cdef inline void cost_memory(const Hardware* hardware, const GemmShape* shape, V
     cdef double rows = shape.m if shape.has_offsets else shape.m * cost.matrices
     cdef double per_byte = 1 / hardware.memory_bytes_per_us, weights = cost.matrices * shape.n * shape.k
     cdef double others = rows * (rates.activation_traffic * shape.k + rates.result_traffic * shape.n)
+    cost.weights = per_byte * weights
     cost.memory8[0] = eighth_power(per_byte * (rates.weight_traffic * weights + others))
     cost.memory8[1] = eighth_power(per_byte * (rates.shared_weight_traffic * weights + others))
 
@@ -163,8 +164,11 @@ cdef double predict_microseconds(
     # The next kernel's blocks start early, and prefetch, only where this one's leave room.
     cdef double room = hardware.sm_count * choice.blocks_per_sm
     cdef double late_share = 1 if blocks >= room else max(0.0, 2 - room / blocks)
+    # The few SMs that work in a last, partial round cannot keep memory busy.
+    cdef double idle_share = rounds - tiles / at_once if rounds > 1 else 0
+    cdef double straggling = rates.straggling * cost.weights * idle_share * idle_share / rounds
     return (
-        eighth_root(limit8) + rounds * cost.tile + cost.launch + rates.late_start * late_share
+        eighth_root(limit8) + straggling + rounds * cost.tile + cost.launch + rates.late_start * late_share
         + cluster_microseconds(variant, choice)
     )
 

@@ -112,7 +112,10 @@ cdef Status default_ordinal(int* ordinal) noexcept nogil:
     if status.code:
         return status
     cdef cu.CUdevice current = 0
-    cdef bint has_current = cuda.cuCtxGetDevice(&current) == cu.CUDA_SUCCESS
+    cdef CUcontext context = NULL
+    # Asking for the device with no context is an error, which users' sanitizer runs would report.
+    cuda.cuCtxGetCurrent(&context)
+    cdef bint has_current = context != NULL and cuda.cuCtxGetDevice(&current) == cu.CUDA_SUCCESS
     cdef int candidate, chosen = -1
     for candidate in range(device_count):
         if is_hopper[candidate] and (chosen < 0 or (has_current and handles[candidate] == current)):

@@ -5,7 +5,7 @@ from libc.stdlib cimport free, malloc
 
 cimport fp8mm._cuda as cu
 from fp8mm._catalog cimport cubin_folder, variant_count, variants
-from fp8mm._choice cimport MAX_CLUSTER, ceil_div
+from fp8mm._choice cimport MAX_CLUSTER
 from fp8mm._device cimport (
     MAX_DEVICES,
     RelaxedScope,
@@ -27,7 +27,6 @@ from fp8mm._sync cimport (
 
 cdef enum:
     UTILITY_MODULES = 4
-    MOST_SMS_IN_GROUP = 18
     PATH_BYTES = 4096
     CUDA_ERROR_FILE_NOT_FOUND = 301
 
@@ -133,9 +132,9 @@ cdef cu.CUlaunchConfig configure(Geometry geometry, cu.CUlaunchAttribute* attrib
 
 
 cdef int typical_clusters_at_once(int sm_count, int size) noexcept nogil:
-    """SMs come in pairs, in groups whose sizes differ from chip to chip. A group strands half a cluster on average."""
-    cdef int stranded = 0 if size <= 2 else ceil_div(sm_count, MOST_SMS_IN_GROUP) * (size - 1) // 2
-    return max(1, (sm_count - stranded) // size)
+    """A cluster cannot span two groups of SMs. These many of 132 SMs were usable on an H200, by cluster size."""
+    cdef int[MAX_CLUSTER + 1] usable = [0, 132, 132, 117, 120, 110, 102, 105, 120]
+    return max(1, sm_count * usable[size] // (132 * size))
 
 
 cdef void survey_hardware(Loader* loader, const Device* device, Kernels* kernels) noexcept nogil:

@@ -36,8 +36,6 @@ cdef enum:
     PACKED_BYTES = 8  # what a lane stores at once under PACKED_STORE
 
 cdef int64_t MAX_TMA_STRIDE = 1LL << 40
-# The L2 policies that PTX's createpolicy makes, in CachePolicy's order.
-cdef uint64_t[3] POLICY_CODES = [0x1000000000000000ULL, 0x12F0000000000000ULL, 0x14F0000000000000ULL]
 
 
 # Strides are in bytes, and 0 where there is only one row or matrix.
@@ -80,7 +78,7 @@ cdef Store pick_store(const GemmProblem* problem, const Tensor* out, const Choic
 
 
 cdef Status encode_map(
-    TensorMap* map, const Tensor* tensor, const Matrices* matrices, int box_columns, int box_rows, int promotion=3
+    TensorMap* map, const Tensor* tensor, const Matrices* matrices, int box_columns, int box_rows
 ) noexcept nogil:
     cdef int size = element_bytes(tensor.dtype)
     cdef uint64_t row_stride = matrices.row_stride or padded_pitch(row_length(tensor) * size)
@@ -99,7 +97,7 @@ cdef Status encode_map(
         steps,
         cu.CU_TENSOR_MAP_INTERLEAVE_NONE,
         cu.CU_TENSOR_MAP_SWIZZLE_128B if box_columns * size == BLOCK_K else cu.CU_TENSOR_MAP_SWIZZLE_NONE,
-        promotion,
+        cu.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         cu.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     return status_of(code, "cuTensorMapEncodeTiled")
@@ -111,10 +109,9 @@ cdef Status set_operands(GemmParams* params, const GemmProblem* problem, const C
     find_matrices(&problem.a, problem.grouping == BATCHED, &a)
     find_matrices(&problem.b, 1, &b)
     params.a_group_step, params.b_group_step = a.matrix_stride != 0, b.matrix_stride != 0
-    params.b, params.b_pitch, params.k = problem.b.data, b.row_stride, row_length(&problem.b)
     return first_failure(
-        encode_map(&params.a_map, &problem.a, &a, BLOCK_K, variant.tile_m >> choice.log_cluster_n, 2 if choice.experiment & 32 else 3),
-        encode_map(&params.b_map, &problem.b, &b, BLOCK_K, variant.tile_n >> choice.log_cluster_m, 2 if choice.experiment & 64 else 3),
+        encode_map(&params.a_map, &problem.a, &a, BLOCK_K, variant.tile_m >> choice.log_cluster_n),
+        encode_map(&params.b_map, &problem.b, &b, BLOCK_K, variant.tile_n >> choice.log_cluster_m),
     )
 
 
@@ -169,10 +166,7 @@ cdef void set_schedule(GemmParams* params, const GemmProblem* problem, const Cho
     params.stages = choice.stages
     params.warp_buffers, params.warp_buffer_bytes = choice.warp_buffers, choice.warp_buffer_bytes
     params.prefetch_blocks, params.release_lead = choice.prefetch_blocks, choice.release_lead
-    params.a_policy = POLICY_CODES[<int>choice.a_policy]
-    params.b_policy = POLICY_CODES[<int>choice.b_policy]
-    params.out_policy = POLICY_CODES[<int>choice.out_policy]
-    params.experiment = choice.experiment
+    params.b_policy = choice.b_policy
 
 
 cdef Status launch_gemm_kernel(

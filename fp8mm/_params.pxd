@@ -17,6 +17,9 @@ cdef extern from "params.h":
         WALK_STEPS
         TRANSPOSE_TILE
 
+    const unsigned long long EVICT_NORMAL
+    const unsigned long long EVICT_FIRST
+
     ctypedef struct TensorMap:
         pass
 
@@ -41,10 +44,7 @@ cdef extern from "params.h":
         const int* offsets
         long long offsets_stride
         int a_group_step, b_group_step
-        unsigned long long a_policy, b_policy, out_policy
-        const char* b
-        long long b_pitch
-        int experiment, k
+        unsigned long long b_policy
         FactorParams scale_a, scale_b, bias
         char* out
         long long out_group_stride, out_row_stride, out_column_stride

@@ -5,16 +5,16 @@ from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcmp, memset
 
 from fp8mm._catalog cimport MAX_VARIANTS, PINGPONG, SKINNY, Variant, variant_count, variants
-from fp8mm._choice cimport EVICT_FIRST, EVICT_NORMAL, MAX_CLUSTER, ceil_div, cluster_size
+from fp8mm._choice cimport MAX_CLUSTER, ceil_div, cluster_size
 from fp8mm._cost cimport VariantCost, cost_variant, predict_microseconds
-from fp8mm._params cimport BLOCK_K, MAX_STAGES, SLAB_BYTES, SWIZZLE_ROWS
+from fp8mm._params cimport BLOCK_K, EVICT_FIRST, EVICT_NORMAL, MAX_STAGES, SLAB_BYTES, SWIZZLE_ROWS
 from fp8mm._problem cimport FAST, INVARIANT
 from fp8mm._sync cimport pthread_mutex_init, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock
 
 cdef enum:
     RESERVED_SHARED_BYTES = 1024  # what the driver keeps of each block's shared memory
     MIN_STAGES = 3
-    MOST_LOG_MULTICAST = 2
+    MOST_LOG_MULTICAST = 1  # sharing among four blocks strands SMs, and rarely wins
     CACHE_BITS = 10
 
 
@@ -64,12 +64,12 @@ cdef Choice completed(const Hardware* hardware, const GemmShape* shape, Choice c
     cdef int64_t tiles = most_cluster_tiles(shape, &choice)
     cdef int64_t at_once = hardware.clusters_at_once[cluster_size(&choice)] * choice.blocks_per_sm
     choice.clusters = tiles if choice.split_k > 1 else min(tiles, at_once)
-    choice.band = 8
-    choice.prefetch_blocks = 0 if shape.has_offsets else 4
-    choice.release_lead = 1 << 30
-    choice.a_policy = choice.out_policy = EVICT_NORMAL
+    choice.band = 16
+    # A deeper prefetch delays the loads that are needed first, and measures slower.
+    choice.prefetch_blocks = 0 if shape.has_offsets else 2
+    # The next kernel then prefetches just as memory would fall idle.
+    choice.release_lead = 6
     choice.b_policy = EVICT_FIRST if choice.cluster_tiles_m == 1 else EVICT_NORMAL
-    choice.experiment = 4
     return choice
 
 

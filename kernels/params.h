@@ -31,6 +31,10 @@ typedef struct {
   DType dtype;
 } FactorParams;
 
+// L2 policies, as PTX's createpolicy makes them.
+#define EVICT_NORMAL 0x1000000000000000ull
+#define EVICT_FIRST 0x12F0000000000000ull
+
 typedef enum { TMA_STORE, PACKED_STORE, MASKED_STORE } Store;
 
 typedef struct {
@@ -44,15 +48,12 @@ typedef struct {
   int log_cluster_m, log_cluster_n, split_k;
   int stages;
   int warp_buffers, warp_buffer_bytes;
-  int prefetch_blocks;
-  int release_lead;
+  int prefetch_blocks;  // of K, whose weights are fetched to L2 before the previous kernel has finished
+  int release_lead;     // the next kernel may start once this many blocks of K are left to load
   const int* offsets;
   long long offsets_stride;
   int a_group_step, b_group_step;  // 1 if the operand has a matrix per group, else 0
-  unsigned long long a_policy, b_policy, out_policy;
-  const char* b;
-  long long b_pitch;
-  int experiment, k;
+  unsigned long long b_policy;
 
   FactorParams scale_a, scale_b, bias;
   char* out;
@@ -109,7 +110,7 @@ typedef struct {
 } WalkParams;
 
 FP8MM_ASSERT(sizeof(FactorParams) == 32);
-FP8MM_ASSERT(sizeof(GemmParams) == 832);
+FP8MM_ASSERT(sizeof(GemmParams) == 768);
 FP8MM_ASSERT(sizeof(QuantizeParams) == 104);
 FP8MM_ASSERT(sizeof(WalkParams) == 328);
 #ifndef __CUDACC_RTC__

@@ -44,26 +44,25 @@ def skinny(tile_m: int, tile_n: int, summation: Summation = "promoted") -> Varia
     return Variant("skinny", summation, tile_m, tile_n, tile_n // 64, 1, tile_m, blocks_per_sm=2)
 
 
+# Each is the fastest on some shapes. A variant that never wins only slows the planner and the build.
 E4M3_VARIANTS = [
-    *(skinny(tile_m, 64) for tile_m in (8, 16, 32, 48, 64, 96, 128)),
     *(skinny(tile_m, 64, "overlapped") for tile_m in (8, 16, 64)),
-    *(skinny(tile_m, 128) for tile_m in (16, 32, 64)),
-    *(cooperative(64, tile_n) for tile_n in (128, 256)),
-    *(cooperative(128, tile_n) for tile_n in (48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256)),
+    *(skinny(tile_m, 64) for tile_m in (32, 48, 96)),
+    skinny(64, 128),
     *(cooperative(128, tile_n, "overlapped") for tile_n in (48, 64, 80, 96, 112, 128)),
+    *(cooperative(128, tile_n) for tile_n in (144, 160, 176, 192, 224)),
     *(cooperative(192, tile_n) for tile_n in (128, 160, 192)),
-    *(cooperative(256, tile_n) for tile_n in (48, 64, 80, 96, 112, 128)),
-    *(cooperative(256, tile_n, "overlapped") for tile_n in (64, 80, 96)),
-    *(cooperative(128, tile_n, "fast") for tile_n in (128, 160, 192, 224, 256)),
-    *(cooperative(256, tile_n, "fast") for tile_n in (80, 112, 128, 160, 192)),
-    *(pingpong(128, tile_n) for tile_n in (112, 128, 160, 192)),
+    *(cooperative(256, tile_n) for tile_n in (112, 128)),
+    cooperative(128, 160, "fast"),
+    *(cooperative(256, tile_n, "fast") for tile_n in (112, 128, 160)),
+    *(pingpong(128, tile_n) for tile_n in (128, 192)),
 ]
 
 # The rarer pairings get one variant for each regime.
 MIXED_SHAPES = [
-    skinny(16, 64),
-    skinny(64, 64),
-    cooperative(128, 128),
+    skinny(16, 64, "overlapped"),
+    skinny(64, 64, "overlapped"),
+    cooperative(128, 128, "overlapped"),
     cooperative(256, 128),
     cooperative(256, 128, "fast"),
 ]

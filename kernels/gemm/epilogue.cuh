@@ -142,8 +142,7 @@ class Epilogue {
     __syncwarp();
     if (ptx::warp_elect()) {
       ptx::tma_store(kIsFull ? params_.out_map : params_.out_tail_map,
-                     {corner.column + column, corner.row + block * ptx::kMmaRows, corner.group}, slab,
-                     params_.out_policy);
+                     {corner.column + column, corner.row + block * ptx::kMmaRows, corner.group}, slab);
     }
   }
 

@@ -37,7 +37,6 @@ DEVICE void warpgroup_consume(const GemmParams& params, Storage<Config>& storage
   Turns turns(storage.turn_barriers, team);
 
   ptx::wait_for_previous_kernel();
-  if (params.experiment & 4) ptx::let_next_kernel_start();
   for (;; announcements.advance(), slots.advance()) {
     announcements.wait_full();
     const int k_blocks = ptx::warp_uniform(storage.announcements[announcements.stage()].k_blocks);
@@ -85,20 +84,14 @@ DEVICE void run(const GemmParams& params) {
     }
   }
   __syncthreads();
-  if ((params.experiment & 1) && warp < Config::kConsumerWarps) prefetch_first_weights_by_line<Config>(params, place);
   if (params.split_k * place.plane_size > 1) ptx::cluster_rendezvous();
 
   if (warp >= Config::kConsumerWarps) {
     if constexpr (Config::kTradesRegisters) ptx::warpgroup_shrink_registers<Config::kProducerRegisters>();
     if (warp == Config::kProducerWarp) warp_produce(params, storage, place);
     if (warp == Config::kFactorWarp) {
-      if (!(params.experiment & 1) && params.prefetch_blocks > 0 && ptx::warp_elect())
-        prefetch_first_weights<Config>(params, place);
+      if (params.prefetch_blocks > 0 && ptx::warp_elect()) prefetch_first_weights<Config>(params, place);
       __syncwarp();
-      if (params.experiment & 4) {
-        ptx::wait_for_previous_kernel();
-        ptx::let_next_kernel_start();
-      }
       warp_load_factors(params, storage);
     }
   } else {

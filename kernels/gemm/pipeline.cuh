@@ -32,8 +32,9 @@ class Pipeline {
   // Passes at once on the first lap.
   DEVICE void wait_empty() const { ptx::barrier_wait(empty_barrier(), phase_ ^ 1); }
 
-  DEVICE void warp_commit() const { ptx::warp_barrier_arrive(full_barrier()); }
-  DEVICE void warp_release() const { ptx::warp_barrier_arrive(empty_barrier()); }
+  // Every lane arrives for itself: racecheck does not follow one lane that arrives for its warp.
+  DEVICE void warp_commit() const { ptx::barrier_arrive(full_barrier()); }
+  DEVICE void warp_release() const { ptx::barrier_arrive(empty_barrier()); }
 
   DEVICE void advance() {
     if (++stage_ == stages_) {

@@ -54,26 +54,6 @@ DEVICE void prefetch_first_weights(const GemmParams& params, const ClusterPlace&
 }
 
 template <class Config>
-DEVICE void prefetch_first_weights_by_line(const GemmParams& params, const ClusterPlace& place) {
-  const Tile tile = Scheduler<Config>(params, place).uniform_tile();
-  const int first = tile.n + OperandSlice::of_b<Config>(params, place).first_row;
-  const int last = min(params.n, first + (Config::kTileN >> params.log_cluster_m));
-  const int end = min(params.k, (tile.first_block + min(params.prefetch_blocks, tile.k_blocks)) * BLOCK_K);
-  ROLLED
-  for (int k = (tile.first_block + threadIdx.x % 4) * BLOCK_K; k < end; k += 4 * BLOCK_K) {
-    ROLLED
-    for (int row = first + threadIdx.x / 4; row < last; row += Config::kConsumerWarps * 8) {
-      if (params.experiment & 16) {
-        asm volatile(
-            "{.reg .b32 t; ld.relaxed.gpu.global.L2::128B.b32 t, [%0];}" ::"l"(params.b + row * params.b_pitch + k));
-      } else {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(params.b + row * params.b_pitch + k));
-      }
-    }
-  }
-}
-
-template <class Config>
 DEVICE void warp_produce(const GemmParams& params, Storage<Config>& storage, const ClusterPlace& place) {
   const OperandSlice a = OperandSlice::of_a<Config>(params, place), b = OperandSlice::of_b<Config>(params, place);
   const u32 first_stage = storage.first_stage(params);
@@ -102,10 +82,7 @@ DEVICE void warp_produce(const GemmParams& params, Storage<Config>& storage, con
         ptx::barrier_arrive_expecting(full, Config::kStageBytes);
         b.load(stage + Config::kABytes, params.b_map, {k, tile.n, tile.group * params.b_group_step}, full,
                params.b_policy);
-        a.load(stage, params.a_map, {k, tile.m, tile.group * params.a_group_step}, full, params.a_policy);
-        if ((params.experiment & 2) && block + params.prefetch_blocks < tile.k_blocks) {
-          ptx::tma_prefetch_to_l2(params.b_map, {k + params.prefetch_blocks * BLOCK_K, tile.n + b.first_row, 0});
-        }
+        a.load(stage, params.a_map, {k, tile.m, tile.group * params.a_group_step}, full, EVICT_NORMAL);
         if (block == release_block) ptx::let_next_kernel_start();
       }
     }

@@ -34,9 +34,9 @@ struct alignas(SWIZZLE_ROWS* BLOCK_K) Storage {
     if (warp == 0) {
       operand_barriers.init(1, Config::kTileWarps * place.plane_size);
     } else {
-      announcement_barriers.init(1, Config::kConsumerWarps + 1);
-      factor_barriers.init(1, Config::kTileWarps);
-      if constexpr (Config::kPingPong) turn_barriers.init(Config::kTileWarps, Config::kTileWarps);
+      announcement_barriers.init(32, 32 * (Config::kConsumerWarps + 1));
+      factor_barriers.init(32, 32 * Config::kTileWarps);
+      if constexpr (Config::kPingPong) turn_barriers.init(32 * Config::kTileWarps, 32 * Config::kTileWarps);
       UNROLL
       for (u64& barrier : inbox_barriers) ptx::barrier_init(ptx::shared_address(&barrier), 1);
     }

@@ -30,10 +30,4 @@ DEVICE void barrier_wait(u32 barrier, u32 parity) {
                : "memory");
 }
 
-// One arrival on behalf of all of the warp's earlier accesses.
-DEVICE void warp_barrier_arrive(u32 barrier) {
-  __syncwarp();
-  if (lane_index() == 0) barrier_arrive(barrier);
-}
-
 }  // namespace ptx

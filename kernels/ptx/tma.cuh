@@ -41,12 +41,12 @@ DEVICE void tma_multicast(u32 target, const TensorMap& map, Box box, u32 barrier
 // Each thread that wrote the source of a store calls this before the store is issued.
 DEVICE void tma_store_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-DEVICE void tma_store(const TensorMap& map, Box box, u32 source, u64 policy) {
+DEVICE void tma_store(const TensorMap& map, Box box, u32 source) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;"
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
       "cp.async.bulk.commit_group;"
       :
-      : "l"(&map), "r"(box.column), "r"(box.row), "r"(box.group), "r"(source), "l"(policy)
+      : "l"(&map), "r"(box.column), "r"(box.row), "r"(box.group), "r"(source)
       : "memory");
 }
 

@@ -141,7 +141,6 @@ def test_nan_and_infinities_follow_ieee(first, later, factor, expected, place, a
     assert result[1, 0] == 299 + factor
 
 
-@pytest.mark.skipif(not SPECIAL_VALUES.exists(), reason="not recorded: see tests/support/record_special_values.py")
 def test_special_values_equal_the_recorded_bits():
     assert mismatches(dict(np.load(SPECIAL_VALUES))) == {}
 

@@ -29,7 +29,11 @@ def run_variant(variant):
     alone = by_cluster[1, 1, 1]
     looping = dataclasses.replace(alone, choice=alone.choice | {"clusters": 1})
     shared = [max(by_cluster, key=lambda cluster, axis=axis: (cluster[axis], -sum(cluster))) for axis in range(3)]
-    runs = [(alone, "float32"), (looping, "bfloat16"), *((by_cluster[cluster], "bfloat16") for cluster in set(shared))]
+    runs = [
+        (alone, "float32"),
+        (looping, "bfloat16"),
+        *((by_cluster[cluster], "bfloat16") for cluster in set(shared) - {(1, 1, 1)}),
+    ]
     for candidate, out_dtype in runs:
         with _tuning.running(candidate):
             result = fp8mm.matmul(*operands, bias=ones(n), out_dtype=out_dtype, accumulation=accumulation)
