@@ -166,7 +166,7 @@ cdef double predict_microseconds(
     cdef double late_share = 1 if blocks >= room else max(0.0, 2 - room / blocks)
     # The few SMs that work in a last, partial round cannot keep memory busy.
     cdef double idle_share = rounds - tiles / at_once if rounds > 1 else 0
-    cdef double straggling = rates.straggling * cost.weights * idle_share * idle_share / rounds
+    cdef double straggling = rates.straggling * cost.weights * eighth_power(idle_share) / rounds
     return (
         eighth_root(limit8) + straggling + rounds * cost.tile + cost.launch + rates.late_start * late_share
         + cluster_microseconds(variant, choice)
