@@ -14,7 +14,7 @@ pytestmark = pytest.mark.gpu
 every_variant = pytest.mark.parametrize("variant", _tuning.VARIANTS, ids=lambda variant: variant["name"])
 
 FLOAT8 = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
-# Ragged against every tile, with room for a cluster of four along either side.
+# Ragged against every tile, with several tiles along either side.
 M, N, K = 531, 600, 5 * 128 + 48
 OFFSETS = [0, 1, 1, 18, 275, 275, 500]
 
