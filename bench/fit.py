@@ -23,6 +23,8 @@ FORGIVEN_SHARE = 0.75
 FOCUS = 4.0
 # How firmly the logarithms are held to where they start (rates) and to zero (corrections).
 RATE_PULL, CORRECTION_PULL = 0.03, 0.5
+# What a wrong pick loses counts too, with this weight. Launches predicted within about TIE of the best share the pick.
+REGRET_WEIGHT, TIE = 8.0, 0.02
 
 
 @dataclass
@@ -35,8 +37,15 @@ class Timings:
     def spread(self, per_shape: Floats) -> Floats:
         return np.repeat(per_shape, np.diff(self.starts, append=len(self.launches)))
 
+    def average(self, values: Floats, weights: Floats) -> Floats:
+        """For each shape."""
+        return np.add.reduceat(values * weights, self.starts) / np.add.reduceat(weights, self.starts)
+
+    def over_least(self, times: Floats) -> Floats:
+        return times / self.spread(np.minimum.reduceat(times, self.starts))
+
     def slowdowns(self) -> Floats:
-        return self.microseconds / self.spread(np.minimum.reduceat(self.microseconds, self.starts))
+        return self.over_least(self.microseconds)
 
 
 def read_timings(folders: Sequence[Path]) -> Timings:
@@ -61,6 +70,7 @@ def fit(timings: Timings, start: Model) -> Model:
     prior = np.log([*start["rates"].values(), *[1.0] * len(corrections)])
     pulls = np.array([RATE_PULL] * len(rates) + [CORRECTION_PULL] * len(corrections))
     samples, weights = _cost.Samples(timings.launches), timings.slowdowns() ** -FOCUS
+    losses = np.log(timings.slowdowns())
 
     def model_of(logarithms: Floats) -> Model:
         values = np.exp(logarithms).tolist()
@@ -71,12 +81,13 @@ def fit(timings: Timings, start: Model) -> Model:
 
     def residuals(logarithms: Floats) -> Floats:
         _cost.use_model(model_of(logarithms))
-        errors = np.log(np.array(samples.predict()) / timings.microseconds)
-        common = np.add.reduceat(errors * weights, timings.starts) / np.add.reduceat(weights, timings.starts)
-        ranking_errors = weights * (errors - FORGIVEN_SHARE * timings.spread(common))
-        return np.concatenate([ranking_errors, pulls * (logarithms - prior)])
+        predicted = np.array(samples.predict())
+        errors = np.log(predicted / timings.microseconds)
+        ranking_errors = weights * (errors - FORGIVEN_SHARE * timings.spread(timings.average(errors, weights)))
+        regrets = timings.average(losses, timings.over_least(predicted) ** (-1 / TIE))
+        return np.concatenate([ranking_errors, REGRET_WEIGHT * regrets, pulls * (logarithms - prior)])
 
-    fitted = model_of(least_squares(residuals, prior, loss="soft_l1", f_scale=0.03, max_nfev=30).x)
+    fitted = model_of(least_squares(residuals, prior, loss="soft_l1", f_scale=0.03, max_nfev=100).x)
     return {part: {name: float(f"{value:.4g}") for name, value in fitted[part].items()} for part in fitted}
 
 

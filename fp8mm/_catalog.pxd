@@ -21,7 +21,7 @@ cdef struct Variant:
     int tile_m, tile_n, mma_columns
     int blocks_per_sm  # the most that its registers allow
     int threads, consumer_warps
-    int header_bytes, stage_bytes, warp_sum_bytes
+    int header_bytes, stage_bytes, warp_sum_bytes, warp_result_bytes
     int tail_columns
 
 

@@ -12,7 +12,6 @@ cdef enum:
 cdef struct Hardware:
     int sm_count
     int shared_bytes_per_block
-    int l2_bytes
     double memory_bytes_per_us
     # By cluster size, at one block per SM. Choices rest on the typical count, which is the same for every chip of a
     # model, so that their results have the same bits. This chip's own count only sizes the grid.
@@ -34,9 +33,9 @@ cdef struct Choice:
     int log_cluster_m, log_cluster_n, split_k
     int blocks_per_sm  # that its shared memory leaves room for
     # The rest follows from those and the shape; kernels/params.h says what each is.
-    int cluster_tiles_m, cluster_tiles_n, clusters, band
+    int tile_rows, cluster_tiles_m, cluster_tiles_n, clusters, band
     int stages, warp_buffers, warp_buffer_bytes
-    int prefetch_blocks, release_lead
+    int prefetch_blocks
     unsigned long long b_policy
 
 

@@ -7,7 +7,7 @@ cdef struct VariantCost:
     double matrices  # that have any rows
     double a_rows  # that a tile really loads
     double busy8, chain8, power  # for one block of K
-    double memory8[2]  # by whether several tiles read the same weights
+    double memory[2]  # by whether several tiles read the same weights
     double weights  # to read them once at the peak bandwidth
     double tile, launch
     double least  # no launch of the variant is predicted to be faster

@@ -4,7 +4,7 @@ The limits are the busiest SM (its tensor cores, its loads, their latency), memo
 8-norm, a maximum in which two limits that are close slow each other down. Each tile and each launch add to that.
 """
 
-from libc.math cimport expm1, sqrt
+from libc.math cimport ceil, expm1, sqrt
 from libc.stdlib cimport free, malloc
 
 from fp8mm._catalog cimport MAX_VARIANTS, PINGPONG, SKINNY, Variant, variant_count, variants
@@ -21,19 +21,20 @@ MODEL_PATH = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_cost.jso
 cdef struct Rates:
     # One block of K on one SM.
     double mma_per_area, narrow_mma_per_area, promotion_per_area
-    double fill_per_row, zero_fill_per_row
+    double fill_per_row
     double chain, overlapped_chain, chain_per_column
     double load_latency, multicast_latency
     # One block of K, when every SM is at it.
-    double l2_per_row
+    double l2_per_a_row, l2_per_b_row, l2_per_raced_b_row, l2_per_lone_row
     double power_per_area, narrow_power_per_area, promotion_power_per_area, power_per_row, power_per_l2_row
     # Memory: time at the peak bandwidth is multiplied by these.
     double weight_traffic, shared_weight_traffic, activation_traffic, result_traffic
+    double idle_sms, uneven_sms, uneven_sm_pairs, first_traffic
     # One tile.
-    double straggling, tile, epilogue_per_area, skinny_epilogue_per_area, pingpong_epilogue_per_area
+    double epilogue_per_area, skinny_epilogue_per_area, pingpong_epilogue_per_area
     # One launch.
-    double launch, skinny_launch, late_start, crowding, first_load_per_row, drain_per_area
-    double multicast, cluster_per_block, split, split_per_area, split_per_inbox_kb
+    double launch, skinny_launch, late_start, backlog_per_row, drain_per_area
+    double shared_a, shared_b, split, split_per_area, split_per_inbox_kb
 
 
 cdef Rates rates
@@ -66,9 +67,7 @@ cdef inline void cost_mainloop(const Variant* variant, double correction, Varian
     cdef double mma = area_of(variant) * (
         rates.mma_per_area + rates.narrow_mma_per_area * narrowness + rates.promotion_per_area * variant.promotes
     )
-    cdef double fill = (
-        rates.fill_per_row * (cost.a_rows + variant.tile_n) + rates.zero_fill_per_row * (variant.tile_m - cost.a_rows)
-    )
+    cdef double fill = rates.fill_per_row * (cost.a_rows + variant.tile_n)
     cost.busy8 = eighth_power(correction * mma) + eighth_power(correction * fill)
 
     # A warpgroup waits for each partial sum before it starts the next.
@@ -90,42 +89,123 @@ cdef inline void cost_memory(const Hardware* hardware, const GemmShape* shape, V
     cdef double per_byte = 1 / hardware.memory_bytes_per_us, weights = cost.matrices * shape.n * shape.k
     cdef double others = rows * (rates.activation_traffic * shape.k + rates.result_traffic * shape.n)
     cost.weights = per_byte * weights
-    cost.memory8[0] = eighth_power(per_byte * (rates.weight_traffic * weights + others))
-    cost.memory8[1] = eighth_power(per_byte * (rates.shared_weight_traffic * weights + others))
+    cost.memory[0] = per_byte * (rates.weight_traffic * weights + others)
+    cost.memory[1] = per_byte * (rates.shared_weight_traffic * weights + others)
 
 
 cdef void cost_variant(const Hardware* hardware, const GemmShape* shape, int index, VariantCost* cost) noexcept nogil:
     cdef const Variant* variant = &variants[index]
     cost.matrices = -shape.groups * expm1(-<double>shape.m / shape.groups) if shape.has_offsets else shape.groups
-    cost.a_rows = min(shape.m, variant.tile_m)
+    cost.a_rows = min(shape.m, variant.tile_m) if shape.has_offsets else <double>shape.m / ceil_div(shape.m, variant.tile_m)
     cost_mainloop(variant, corrections[index], cost)
     cost_memory(hardware, shape, cost)
-    cost.launch = rates.first_load_per_row * (variant.tile_m + variant.tile_n)
-    cost.launch += rates.skinny_launch if variant.schedule == SKINNY else rates.launch
-    if variant.schedule == SKINNY:
-        cost.tile = rates.skinny_epilogue_per_area * area_of(variant)
-    elif variant.schedule == PINGPONG:
-        cost.tile = rates.pingpong_epilogue_per_area * area_of(variant)
-    else:
-        cost.tile = rates.tile + rates.epilogue_per_area * area_of(variant)
+    cost.launch = rates.skinny_launch if variant.schedule == SKINNY else rates.launch
+    cost.tile = area_of(variant) * (
+        rates.skinny_epilogue_per_area if variant.schedule == SKINNY
+        else rates.pingpong_epilogue_per_area if variant.schedule == PINGPONG
+        else rates.epilogue_per_area
+    )
 
     # The work spread perfectly, with deep pipelines and clusters that cost nothing.
     cdef double tiles_m = row_tiles(shape, ceil_div(shape.m, variant.tile_m), variant.tile_m, cost.matrices)
     cdef double tiles_per_sm = tiles_m * ceil_div(shape.n, variant.tile_n) / hardware.sm_count
     cdef double steps8 = eighth_power(tiles_per_sm * ceil_div(shape.k, BLOCK_K))
-    cdef double limit8 = steps8 * (cost.busy8 + eighth_power(cost.power)) + min(cost.memory8[0], cost.memory8[1])
-    cost.least = eighth_root(limit8) + max(1.0, tiles_per_sm) * cost.tile + cost.launch
+    cdef double memory8 = eighth_power(min(cost.memory[0], cost.memory[1]))
+    cost.least = (
+        eighth_root(steps8 * (cost.busy8 + eighth_power(cost.power)) + memory8)
+        + max(1.0, tiles_per_sm) * cost.tile + cost.launch
+    )
 
 
-cdef inline double cluster_microseconds(const Variant* variant, const Choice* choice) noexcept nogil:
-    cdef double kept = area_of(variant) / choice.split_k
+# How a launch spreads its work.
+cdef struct Spread:
+    double blocks  # one for each tile and share of K
+    double load  # blocks for each SM that clusters of this size can use
+    double rounds, k_blocks  # of the busiest SM, and of one block
+    double b_rows  # that a block loads itself
+    bint rereads_weights
+
+
+cdef inline Spread spread_of(
+    const Hardware* hardware, const GemmShape* shape, const VariantCost* cost, const Choice* choice
+) noexcept nogil:
+    cdef const Variant* variant = &variants[choice.variant]
+    cdef double tiles_m = row_tiles(shape, choice.cluster_tiles_m, variant.tile_m << choice.log_cluster_m, cost.matrices)
+    cdef double tiles = tiles_m * choice.cluster_tiles_n
+    cdef double load = tiles / hardware.typical_clusters_at_once[cluster_size(choice)]
+    return Spread(
+        blocks=tiles * cluster_size(choice),
+        load=load,
+        rounds=max(1.0, load + 0.5) if shape.has_offsets else ceil(load),
+        k_blocks=ceil(shape.k / <double>(BLOCK_K * choice.split_k)),
+        b_rows=variant.tile_n >> choice.log_cluster_m,
+        rereads_weights=tiles_m > cost.matrices,
+    )
+
+
+cdef inline double l2_microseconds(const Choice* choice, const Spread* spread, double a_rows) noexcept nogil:
+    """For one block of K. Blocks that ask for the same lines at the same time do not all pay alike."""
+    cdef double microseconds = rates.l2_per_a_row * a_rows + rates.l2_per_b_row * spread.b_rows
+    if choice.log_cluster_n and spread.rereads_weights:
+        microseconds += rates.l2_per_raced_b_row * spread.b_rows
+    if choice.split_k > 1 and cluster_size(choice) == choice.split_k:
+        microseconds += rates.l2_per_lone_row * (a_rows + spread.b_rows)
+    return microseconds
+
+
+cdef inline double limit_microseconds(
+    const Hardware* hardware, const VariantCost* cost, const Choice* choice, const Spread* spread
+) noexcept nogil:
+    cdef double latency = rates.load_latency + rates.multicast_latency * (choice.log_cluster_m + choice.log_cluster_n)
+    cdef double waits8 = cost.chain8 + eighth_power(latency / choice.stages)
+    if choice.blocks_per_sm > 1 and spread.rounds > 1:  # blocks that share an SM hide each other's waits
+        waits8 *= eighth_power(0.5)
+    cdef double a_rows = cost.a_rows * (0.5 if choice.log_cluster_n else 1.0)
+    cdef double blocks_per_sm = spread.blocks / hardware.sm_count
+    return eighth_root(
+        eighth_power(spread.rounds * spread.k_blocks) * (cost.busy8 + waits8)
+        + eighth_power(cost.memory[spread.rereads_weights] * (1 + rates.idle_sms * max(0.0, 1 - blocks_per_sm)))
+        + eighth_power(blocks_per_sm * spread.k_blocks) * (
+            eighth_power(l2_microseconds(choice, spread, a_rows))
+            + eighth_power(cost.power + rates.power_per_l2_row * (a_rows + spread.b_rows))
+        )
+    )
+
+
+cdef inline double unevenness(double blocks_per_unit) noexcept nogil:
+    cdef double idle_share = 1 - blocks_per_unit / ceil(blocks_per_unit)
+    return idle_share * idle_share if blocks_per_unit > 1 else 0
+
+
+cdef inline double ramp_microseconds(
+    const Hardware* hardware, const VariantCost* cost, const Choice* choice, const Spread* spread
+) noexcept nogil:
+    """What starting and finishing cost, when memory is not kept busy."""
+    cdef double filled = min(spread.k_blocks, <double>choice.stages)
+    # Bandwidth is dealt out evenly to pairs of SMs, so those with more blocks than the others finish late.
+    cdef double microseconds = cost.weights * rates.uneven_sms * unevenness(spread.load)
+    if cluster_size(choice) == 1:
+        microseconds += cost.weights * rates.uneven_sm_pairs * unevenness(2 * spread.load)
+    # The next kernel's blocks start early, and prefetch, only where this one's leave room.
+    cdef double room = hardware.sm_count * choice.blocks_per_sm
+    microseconds += rates.late_start * (1 if spread.blocks >= room else max(0.0, 2 - room / spread.blocks))
+    if spread.rereads_weights:
+        microseconds += (
+            rates.first_traffic * min(spread.blocks, room) * filled * spread.b_rows * BLOCK_K
+            / hardware.memory_bytes_per_us
+        )
+    if variants[choice.variant].schedule == SKINNY:
+        microseconds += rates.backlog_per_row * filled * variants[choice.variant].tile_n
+    return microseconds
+
+
+cdef inline double cluster_microseconds(const Choice* choice) noexcept nogil:
+    cdef double area = area_of(&variants[choice.variant]), kept = area / choice.split_k
     cdef double microseconds = (
-        rates.drain_per_area * kept
-        + rates.multicast * (choice.log_cluster_m + choice.log_cluster_n)
-        + rates.cluster_per_block * (cluster_size(choice) - 1)
+        rates.drain_per_area * kept + rates.shared_b * choice.log_cluster_m + rates.shared_a * choice.log_cluster_n
     )
     if choice.split_k > 1:
-        microseconds += rates.split + rates.split_per_area * (area_of(variant) - kept)
+        microseconds += rates.split + rates.split_per_area * (area - kept)
         microseconds += rates.split_per_inbox_kb * (choice.warp_buffer_bytes >> 10)
     return microseconds
 
@@ -133,43 +213,10 @@ cdef inline double cluster_microseconds(const Variant* variant, const Choice* ch
 cdef double predict_microseconds(
     const Hardware* hardware, const GemmShape* shape, const VariantCost* cost, const Choice* choice
 ) noexcept nogil:
-    cdef const Variant* variant = &variants[choice.variant]
-    cdef int cluster_rows = variant.tile_m << choice.log_cluster_m
-    cdef double tiles_m = row_tiles(shape, choice.cluster_tiles_m, cluster_rows, cost.matrices)
-    cdef double tiles = tiles_m * choice.cluster_tiles_n, blocks = tiles * cluster_size(choice)
-    cdef int at_once = hardware.typical_clusters_at_once[cluster_size(choice)]
-    cdef double rounds = 1
-    if shape.has_offsets:
-        rounds = max(rounds, tiles / at_once + 0.5)
-    elif tiles > at_once:
-        rounds = ceil_div(<long long>tiles, at_once)
-    cdef double k_blocks = ceil_div(shape.k, BLOCK_K * choice.split_k)
-
-    cdef double latency = rates.load_latency + rates.multicast_latency * (choice.log_cluster_m + choice.log_cluster_n)
-    cdef double waits8 = cost.chain8 + eighth_power(latency / choice.stages)
-    cdef double steps = rounds * k_blocks
-    if choice.blocks_per_sm > 1:
-        # Blocks that share an SM hide each other's waits. But some may share one while other SMs have none.
-        waits8 *= eighth_power(0.5) if rounds > 1 else 1
-        steps *= 1 + rates.crowding
-    cdef double l2_rows = cost.a_rows / (1 << choice.log_cluster_n) + (variant.tile_n >> choice.log_cluster_m)
-    cdef double limit8 = (
-        eighth_power(steps) * (cost.busy8 + waits8)
-        + cost.memory8[tiles_m > cost.matrices]
-        + eighth_power(blocks * k_blocks / hardware.sm_count) * (
-            eighth_power(rates.l2_per_row * l2_rows) + eighth_power(cost.power + rates.power_per_l2_row * l2_rows)
-        )
-    )
-
-    # The next kernel's blocks start early, and prefetch, only where this one's leave room.
-    cdef double room = hardware.sm_count * choice.blocks_per_sm
-    cdef double late_share = 1 if blocks >= room else max(0.0, 2 - room / blocks)
-    # The few SMs that work in a last, partial round cannot keep memory busy.
-    cdef double idle_share = rounds - tiles / at_once if rounds > 1 else 0
-    cdef double straggling = rates.straggling * cost.weights * eighth_power(idle_share) / rounds
+    cdef Spread spread = spread_of(hardware, shape, cost, choice)
     return (
-        eighth_root(limit8) + straggling + rounds * cost.tile + cost.launch + rates.late_start * late_share
-        + cluster_microseconds(variant, choice)
+        limit_microseconds(hardware, cost, choice, &spread) + spread.rounds * cost.tile + cost.launch
+        + ramp_microseconds(hardware, cost, choice, &spread) + cluster_microseconds(choice)
     )
 
 

@@ -12,7 +12,6 @@ cdef struct Device:
     int ordinal
     int sm_count
     int shared_bytes_per_block  # the opt-in maximum
-    int l2_bytes
     double memory_bytes_per_us  # peak, from the memory clock and the bus width
     CUcontext context  # the primary context, retained for the life of the process
     CUmemoryPool pool

@@ -77,7 +77,6 @@ cdef Status set_up(Device* device, int ordinal) noexcept nogil:
     device.shared_bytes_per_block = read_attribute(
         ordinal, cu.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, &status
     )
-    device.l2_bytes = read_attribute(ordinal, cu.CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, &status)
     cdef double clock_khz = read_attribute(ordinal, cu.CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, &status)
     cdef double bus_bits = read_attribute(ordinal, cu.CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH, &status)
     # Two transfers per clock.

@@ -4,7 +4,7 @@
 """How each framework's arrays are read and made. A framework is looked at only once its arrays arrive."""
 
 from cpython.exc cimport PyErr_Clear
-from cpython.object cimport PyObject
+from cpython.object cimport PyObject, PyObject_CallFunctionObjArgs
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport uintptr_t
 
@@ -33,6 +33,11 @@ cdef enum:
     TYPES_REMEMBERED = 256
 
 cdef dict frameworks_by_type = {}
+
+
+cdef inline object call_with(object function, object argument):
+    """Under the stable ABI of Python 3.11, `function(argument)` would build a tuple."""
+    return PyObject_CallFunctionObjArgs(function, <PyObject*>argument, NULL)
 
 
 cdef object empty_numpy(Tensor* layout):
@@ -204,7 +209,8 @@ cdef class Jax(Framework):
 cdef class Torch(Framework):
     cdef object torch
     cdef list dtypes  # by DType
-    cdef object is_grad_enabled, is_neg, increment_versions  # looked up once
+    cdef object plain_type, is_grad_enabled, is_neg, data_ptr, increment_versions  # looked up once
+    cdef object empty_on_current_gpu, current_gpu  # None where PyTorch lacks them
     cdef dict forward_ad  # the module's names, which are quicker to read from here
     cdef dl.DLExchangeApi* api  # NULL before PyTorch 2.10
 
@@ -214,7 +220,11 @@ cdef class Torch(Framework):
         self.has_current_stream = True
         self.lends_scratch = True
         self.is_grad_enabled = torch.is_grad_enabled
-        self.is_neg = torch.Tensor.is_neg
+        self.plain_type = torch.Tensor
+        self.is_neg, self.data_ptr = torch.Tensor.is_neg, torch.Tensor.data_ptr
+        # Inductor's allocation. It skips the dispatcher, which takes most of new_empty_strided's time.
+        self.empty_on_current_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+        self.current_gpu = getattr(torch._C, "_cuda_getDevice", None)
         self.forward_ad = vars(torch.autograd.forward_ad)
         capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
         if not PyCapsule_IsValid(capsule, b"dlpack_exchange_api"):
@@ -255,7 +265,7 @@ cdef class Torch(Framework):
             self.read_attributes(array, view)
         if element_bytes(view.tensor.dtype) == 1:  # neither of the following comes in 8 bits
             return None
-        if self.is_neg(array):  # a view that keeps its sign in a flag
+        if call_with(self.is_neg, array):  # a view that keeps its sign in a flag
             raise ValueError(f"{view.name} is a lazily negated view. Pass {view.name}.resolve_neg().")
         if <long>self.forward_ad["_current_level"] >= 0 and self.forward_ad["unpack_dual"](array).tangent is not None:
             raise ValueError(f"{view.name} has a forward-mode tangent, which would be lost. Pass {view.name}.detach().")
@@ -268,16 +278,21 @@ cdef class Torch(Framework):
         self.api.current_stream(dl.DL_CUDA, ordinal, &stream)
         return <CUstream>stream
 
-    cdef object empty(self, object like, Tensor* layout, const Placement* place):
-        # new_empty_strided takes a quarter less time than new_empty, whose sizes are slower to parse.
+    cdef object allocate(self, object like, const Tensor* layout, const Placement* place):
         shape, strides, dtype = shape_of(layout), strides_of(layout, 1), self.dtypes[<int>layout.dtype]
+        if place.device != NULL and type(like) is self.plain_type and self.empty_on_current_gpu is not None:
+            if <int>self.current_gpu() == place.device.ordinal:
+                return self.empty_on_current_gpu(shape, strides, dtype)
+        return like.new_empty_strided(shape, strides, dtype=dtype)
+
+    cdef object empty(self, object like, Tensor* layout, const Placement* place):
         if place.device == NULL or place.stream_is_current:
-            result = like.new_empty_strided(shape, strides, dtype=dtype)
+            result = self.allocate(like, layout, place)
         else:
             cuda, ordinal, handle = self.torch.cuda, place.device.ordinal, <uintptr_t>place.stream
             with cuda.stream(cuda.ExternalStream(handle, ordinal) if handle else cuda.default_stream(ordinal)):
-                result = like.new_empty_strided(shape, strides, dtype=dtype)
-        layout.data = <char*><uintptr_t>result.data_ptr()
+                result = self.allocate(like, layout, place)
+        layout.data = <char*><uintptr_t>call_with(self.data_ptr, result)
         if layout.data == NULL and element_count(layout):
             raise TypeError("PyTorch gave a result with no memory, as it does while tracing. Use fp8mm.torch there.")
         return result
@@ -288,7 +303,7 @@ cdef class Torch(Framework):
             if not array.is_inference():
                 self.torch.autograd.graph.increment_version(array)
         else:
-            self.increment_versions((array,))
+            call_with(self.increment_versions, (array,))
         return 0
 
 

@@ -141,7 +141,6 @@ cdef void survey_hardware(Loader* loader, const Device* device, Kernels* kernels
     cdef Hardware* hardware = &kernels.hardware
     hardware.sm_count = hardware.clusters_at_once[1] = hardware.typical_clusters_at_once[1] = device.sm_count
     hardware.shared_bytes_per_block = device.shared_bytes_per_block
-    hardware.l2_bytes = device.l2_bytes
     hardware.memory_bytes_per_us = device.memory_bytes_per_us
     cdef cu.CUlaunchAttribute[2] attributes
     cdef cu.CUlaunchConfig config

@@ -11,7 +11,7 @@ from fp8mm._kernels cimport Kernels, load_kernels
 from fp8mm._launch_gemm cimport launch_gemm_kernel, pick_store, why_tma_cannot_address
 from fp8mm._launch_quantize cimport quantize_scratch_bytes, quantize_with_scratch
 from fp8mm._launch_walk cimport launch_copy
-from fp8mm._planner cimport choose
+from fp8mm._planner cimport choose, take_whole_sms
 from fp8mm._problem cimport BATCHED, E4M3, E5M2, FLOAT32, GROUPED, DType, QuantizeProblem, Tensor, element_bytes
 from fp8mm._rows cimport merge_axes, packed_like, packed_size, row_count, row_length, scratch_size
 from fp8mm._tensor cimport element_count, make_dense, swap_axes
@@ -100,6 +100,8 @@ cdef Status plan_gemm(Device* device, const GemmProblem* problem, GemmPlan* plan
         accumulation=problem.accumulation,
     )
     choose(device.ordinal, &kernels.hardware, &shape, &plan.choice)
+    if quantizes(problem):
+        take_whole_sms(&kernels.hardware, &plan.choice)
     return status
 
 
@@ -203,7 +205,7 @@ cdef object describe_gemm(const GemmProblem* problem, const GemmPlan* plan, int 
         grid=plan.choice.clusters * cluster_size(&plan.choice),
         cluster=cluster_size(&plan.choice),
         stages=plan.choice.stages,
-        store=("tma", "packed", "masked")[pick_store(problem, &out, &plan.choice)],
+        store=("tma", "shifted", "packed", "masked")[pick_store(problem, &out, &plan.choice)],
         repacking=describe_repacking(plan),
         scratch_bytes=plan.scratch_bytes,
     )

@@ -1,5 +1,6 @@
 """Fills in a GEMM kernel's parameters, tensor maps included, and launches it."""
 
+from libc.limits cimport UINT_MAX
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memset
 
@@ -13,6 +14,8 @@ from fp8mm._params cimport (
     BLOCK_K,
     MASKED_STORE,
     PACKED_STORE,
+    RECIPROCAL_BITS,
+    SHIFTED_STORE,
     SLAB_COLUMNS,
     SLAB_ROWS,
     TMA_STORE,
@@ -34,6 +37,7 @@ from fp8mm._tensor cimport PITCH_BYTES, padded_pitch
 
 cdef enum:
     PACKED_BYTES = 8  # what a lane stores at once under PACKED_STORE
+    MOST_QUICK_TILES = 2048  # keeps the reciprocal exact for any band of up to 512
 
 cdef int64_t MAX_TMA_STRIDE = 1LL << 40
 
@@ -73,7 +77,7 @@ cdef Store pick_store(const GemmProblem* problem, const Tensor* out, const Choic
         return PACKED_STORE if row_bytes % PACKED_BYTES == 0 and has_aligned_rows(out, PACKED_BYTES) else MASKED_STORE
     # TMA clips a store only in whole 16-byte chunks.
     if row_bytes % PITCH_BYTES or why_tma_cannot_address(out, problem.grouping == BATCHED) != NULL:
-        return MASKED_STORE
+        return SHIFTED_STORE if has_contiguous_rows(out) else MASKED_STORE
     return TMA_STORE
 
 
@@ -109,10 +113,14 @@ cdef Status set_operands(GemmParams* params, const GemmProblem* problem, const C
     find_matrices(&problem.a, problem.grouping == BATCHED, &a)
     find_matrices(&problem.b, 1, &b)
     params.a_group_step, params.b_group_step = a.matrix_stride != 0, b.matrix_stride != 0
-    return first_failure(
-        encode_map(&params.a_map, &problem.a, &a, BLOCK_K, variant.tile_m >> choice.log_cluster_n),
-        encode_map(&params.b_map, &problem.b, &b, BLOCK_K, variant.tile_n >> choice.log_cluster_m),
+    cdef int box_rows = variant.tile_n >> choice.log_cluster_m, edge_rows = b.rows % box_rows
+    cdef Status status = first_failure(
+        encode_map(&params.a_map, &problem.a, &a, BLOCK_K, choice.tile_rows >> choice.log_cluster_n),
+        encode_map(&params.b_map, &problem.b, &b, BLOCK_K, box_rows),
     )
+    if status.code or not edge_rows:
+        return status
+    return encode_map(&params.b_edge_map, &problem.b, &b, BLOCK_K, edge_rows)
 
 
 cdef Status set_result(GemmParams* params, const GemmProblem* problem, const Choice* choice) noexcept nogil:
@@ -160,13 +168,17 @@ cdef void set_schedule(GemmParams* params, const GemmProblem* problem, const Cho
     if problem.grouping == GROUPED:
         params.groups = problem.offsets.shape[0]
         params.offsets, params.offsets_stride = <const int*>problem.offsets.data, problem.offsets.strides[0]
+        params.cluster_tiles = UINT_MAX
+    else:
+        params.cluster_tiles = <unsigned>choice.cluster_tiles_m * choice.cluster_tiles_n * params.groups
+        params.quick_tiles = min(<int64_t>choice.band * choice.cluster_tiles_n, <int64_t>MOST_QUICK_TILES)
+        params.band_reciprocal = (1 << RECIPROCAL_BITS) // choice.band + 1
     params.log_cluster_m, params.log_cluster_n = choice.log_cluster_m, choice.log_cluster_n
     params.cluster_tiles_m, params.cluster_tiles_n = choice.cluster_tiles_m, choice.cluster_tiles_n
     params.split_k, params.clusters, params.band = choice.split_k, choice.clusters, choice.band
-    params.stages = choice.stages
+    params.tile_rows, params.stages = choice.tile_rows, choice.stages
     params.warp_buffers, params.warp_buffer_bytes = choice.warp_buffers, choice.warp_buffer_bytes
-    params.prefetch_blocks, params.release_lead = choice.prefetch_blocks, choice.release_lead
-    params.b_policy = choice.b_policy
+    params.prefetch_blocks, params.b_policy = choice.prefetch_blocks, choice.b_policy
 
 
 cdef Status launch_gemm_kernel(

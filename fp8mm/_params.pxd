@@ -8,6 +8,7 @@ cdef extern from "params.h":
         BLOCK_K
         SWIZZLE_ROWS
         MAX_STAGES
+        RECIPROCAL_BITS
         SLAB_ROWS
         SLAB_COLUMNS
         SLAB_BYTES
@@ -31,16 +32,18 @@ cdef extern from "params.h":
 
     ctypedef enum Store:
         TMA_STORE
+        SHIFTED_STORE
         PACKED_STORE
         MASKED_STORE
 
     ctypedef struct GemmParams:
-        TensorMap a_map, b_map, out_map, out_tail_map
-        int m, n, groups, k_blocks_per_plane, longer_planes
+        TensorMap a_map, b_map, out_map, out_tail_map, b_edge_map
+        int m, n, groups, tile_rows, k_blocks_per_plane, longer_planes
         int cluster_tiles_m, cluster_tiles_n, band, clusters
+        unsigned cluster_tiles, quick_tiles, band_reciprocal
         int log_cluster_m, log_cluster_n, split_k
         int stages, warp_buffers, warp_buffer_bytes
-        int prefetch_blocks, release_lead
+        int prefetch_blocks
         const int* offsets
         long long offsets_stride
         int a_group_step, b_group_step

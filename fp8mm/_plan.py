@@ -18,7 +18,7 @@ class Plan:
     cluster: int | None = None
     stages: int | None = None
     store: str | None = None
-    """How the kernel writes the result: "tma", "packed" or "masked"."""
+    """How the kernel writes the result: "tma", "shifted", "packed" or "masked"."""
     repacking: tuple[str, ...] = ()
     """One sentence for each array that is copied first, with the reason."""
     scratch_bytes: int = 0

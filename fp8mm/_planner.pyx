@@ -7,14 +7,15 @@ from libc.string cimport memcmp, memset
 from fp8mm._catalog cimport MAX_VARIANTS, PINGPONG, SKINNY, Variant, variant_count, variants
 from fp8mm._choice cimport MAX_CLUSTER, ceil_div, cluster_size
 from fp8mm._cost cimport VariantCost, cost_variant, predict_microseconds
-from fp8mm._params cimport BLOCK_K, EVICT_FIRST, EVICT_NORMAL, MAX_STAGES, SLAB_BYTES, SWIZZLE_ROWS
+from fp8mm._params cimport BLOCK_K, EVICT_FIRST, EVICT_NORMAL, MAX_STAGES, SLAB_BYTES, SLAB_ROWS, SWIZZLE_ROWS
 from fp8mm._problem cimport FAST, INVARIANT
 from fp8mm._sync cimport pthread_mutex_init, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock
 
 cdef enum:
     RESERVED_SHARED_BYTES = 1024  # what the driver keeps of each block's shared memory
     MIN_STAGES = 3
-    MOST_LOG_MULTICAST = 1  # sharing among four blocks strands SMs, and rarely wins
+    BAND_ROWS = 2048  # makes the tiles of one round about square
+    MEMORY_BOUND_ROWS = 128
     CACHE_BITS = 10
 
 
@@ -40,16 +41,18 @@ pthread_mutex_init(&cache_lock, NULL)
 
 
 cdef bint fit_shared_memory(const Hardware* hardware, Choice* choice) noexcept nogil:
-    """Gives the stages whatever the warp buffers leave."""
+    """Gives the stages whatever the least warp buffers leave, and then the buffers what the stages leave."""
     cdef const Variant* variant = &variants[choice.variant]
     cdef int slabs = 1 if variant.schedule == SKINNY else 2
-    if choice.split_k > 1:
-        slabs = ceil_div((choice.split_k - 1) * variant.warp_sum_bytes, SLAB_BYTES)
+    slabs = max(slabs, ceil_div((choice.split_k - 1) * variant.warp_sum_bytes, SLAB_BYTES))
     choice.warp_buffers = ceil_div(variant.consumer_warps, choice.split_k)
     choice.warp_buffer_bytes = slabs * SLAB_BYTES
     cdef int room = (hardware.shared_bytes_per_block + RESERVED_SHARED_BYTES) // choice.blocks_per_sm
-    room -= RESERVED_SHARED_BYTES + variant.header_bytes + choice.warp_buffers * choice.warp_buffer_bytes
-    choice.stages = min(room // variant.stage_bytes, <int>MAX_STAGES)
+    room -= RESERVED_SHARED_BYTES + variant.header_bytes
+    choice.stages = min((room - choice.warp_buffers * choice.warp_buffer_bytes) // variant.stage_bytes, <int>MAX_STAGES)
+    room -= choice.stages * variant.stage_bytes
+    if choice.warp_buffers * variant.warp_result_bytes <= room and variant.schedule != SKINNY:
+        choice.warp_buffer_bytes = max(choice.warp_buffer_bytes, variant.warp_result_bytes)
     return choice.stages >= MIN_STAGES
 
 
@@ -59,16 +62,34 @@ cdef inline int64_t most_cluster_tiles(const GemmShape* shape, const Choice* cho
     return <int64_t>choice.cluster_tiles_m * shape.groups * choice.cluster_tiles_n
 
 
+cdef int even_tile_rows(const GemmShape* shape, const Choice* choice) noexcept nogil:
+    """Deals the rows out evenly, so that few lie past the edge of a."""
+    cdef const Variant* variant = &variants[choice.variant]
+    cdef int tiles = choice.cluster_tiles_m << choice.log_cluster_m
+    if tiles == 1 and choice.log_cluster_n == 0:
+        return shape.m
+    if shape.has_offsets:
+        return variant.tile_m
+    cdef int step = SWIZZLE_ROWS << choice.log_cluster_n if variant.schedule == SKINNY else SLAB_ROWS
+    return ceil_div(shape.m, tiles * step) * step
+
+
+cdef int prefetch_depth(const GemmShape* shape, const Choice* choice) noexcept nogil:
+    """A deep prefetch delays the first load. It pays only where memory is the limit, and a long mainloop follows."""
+    if shape.has_offsets:
+        return 0
+    cdef int k_blocks = ceil_div(shape.k, BLOCK_K * choice.split_k)
+    return min(3 + k_blocks // 6, 10) if shape.m <= MEMORY_BOUND_ROWS else 4
+
+
 cdef Choice completed(const Hardware* hardware, const GemmShape* shape, Choice choice) noexcept nogil:
     """Adds what the cost model does not look at."""
     cdef int64_t tiles = most_cluster_tiles(shape, &choice)
     cdef int64_t at_once = hardware.clusters_at_once[cluster_size(&choice)] * choice.blocks_per_sm
     choice.clusters = tiles if choice.split_k > 1 else min(tiles, at_once)
-    choice.band = 16
-    # A deeper prefetch delays the loads that are needed first, and measures slower.
-    choice.prefetch_blocks = 0 if shape.has_offsets else 2
-    # The next kernel then prefetches just as memory would fall idle.
-    choice.release_lead = 6
+    choice.tile_rows = even_tile_rows(shape, &choice)
+    choice.band = min(choice.cluster_tiles_m, BAND_ROWS // (variants[choice.variant].tile_m << choice.log_cluster_m))
+    choice.prefetch_blocks = prefetch_depth(shape, &choice)
     choice.b_policy = EVICT_FIRST if choice.cluster_tiles_m == 1 else EVICT_NORMAL
     return choice
 
@@ -112,9 +133,10 @@ cdef void try_clusters(Search* search, int index) noexcept nogil:
     cdef int tiles_m = ceil_div(shape.m, variant.tile_m), tiles_n = ceil_div(shape.n, variant.tile_n), log_m, log_n
     cdef Choice choice
     choice.variant = index
-    for log_m in range(1 if shape.has_offsets else MOST_LOG_MULTICAST + 1):
-        for log_n in range(MOST_LOG_MULTICAST + 1 - log_m):
-            # Each block loads a slice of the tile that it shares, and at least half of the blocks have work.
+    # Only pairs share an operand: clusters of four strand SMs, and rarely win.
+    for log_m in range(1 if shape.has_offsets else 2):
+        for log_n in range(2 - log_m):
+            # Each block loads half of the tile that it shares, and each has work.
             if variant.tile_n % (SWIZZLE_ROWS << log_m) or variant.tile_m % (SWIZZLE_ROWS << log_n):
                 continue
             if 2 * tiles_m <= 1 << log_m or 2 * tiles_n <= 1 << log_n:
@@ -136,25 +158,24 @@ cdef inline bint suits(const Variant* variant, const GemmShape* shape) noexcept 
 
 cdef void run_search(Search* search) noexcept nogil:
     """Tries the variants in the order of their bounds, until no other can win."""
-    cdef double[MAX_VARIANTS] bounds
     cdef int[MAX_VARIANTS] untried
     cdef int count = 0, index, position, lowest
     for index in range(variant_count):
         if suits(&variants[index], search.shape):
             cost_variant(search.hardware, search.shape, index, &search.costs[index])
-            untried[count], bounds[count] = index, search.costs[index].least
+            untried[count] = index
             count += 1
     search.best_microseconds = INFINITY
     while count:
         lowest = 0
         for position in range(1, count):
-            if bounds[position] < bounds[lowest]:
+            if search.costs[untried[position]].least < search.costs[untried[lowest]].least:
                 lowest = position
-        if bounds[lowest] >= search.best_microseconds and search.observe == NULL:
+        if search.costs[untried[lowest]].least >= search.best_microseconds and search.observe == NULL:
             return
         try_clusters(search, untried[lowest])
         count -= 1
-        untried[lowest], bounds[lowest] = untried[count], bounds[count]
+        untried[lowest] = untried[count]
 
 
 cdef CacheEntry* cache_entry(int ordinal, const GemmShape* shape) noexcept nogil:
@@ -184,6 +205,13 @@ cdef void choose(int ordinal, const Hardware* hardware, const GemmShape* shape, 
     run_search(&search)
     choice[0] = completed(hardware, shape, search.best)
     remember(ordinal, shape, choice)
+
+
+cdef void take_whole_sms(const Hardware* hardware, Choice* choice) noexcept nogil:
+    """For a launch that starts beside a small kernel: its blocks would pair up on the SMs that that one leaves free."""
+    if choice.blocks_per_sm > 1 and choice.clusters <= hardware.clusters_at_once[cluster_size(choice)]:
+        choice.blocks_per_sm = 1
+        fit_shared_memory(hardware, choice)
 
 
 cdef void append_candidate(const Choice* choice, double microseconds, void* context) noexcept with gil:

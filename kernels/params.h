@@ -14,9 +14,11 @@ enum {
   BLOCK_K = 128,     // one stage's share of K: one swizzle span, and the promotion interval
   SWIZZLE_ROWS = 8,  // a TMA box in a stage starts at a multiple of this many rows
   MAX_STAGES = 16,
-  SLAB_ROWS = 16,     // a warp stores its results one slab at a time
+  RECIPROCAL_BITS = 20,
+  SLAB_ROWS = 16,     // a slab is the box of one TMA store
   SLAB_COLUMNS = 64,  // of 16-bit values
   SLAB_BYTES = 2048,
+  STRIP_COLUMNS = 2 * SLAB_COLUMNS,  // what a warp finishes at a time
 };
 
 typedef struct {
@@ -35,21 +37,24 @@ typedef struct {
 #define EVICT_NORMAL 0x1000000000000000ull
 #define EVICT_FIRST 0x12F0000000000000ull
 
-typedef enum { TMA_STORE, PACKED_STORE, MASKED_STORE } Store;
+typedef enum { TMA_STORE, SHIFTED_STORE, PACKED_STORE, MASKED_STORE } Store;
 
 typedef struct {
   TensorMap a_map, b_map, out_map, out_tail_map;
+  TensorMap b_edge_map;  // its box is what remains of N after the whole boxes of b_map
 
   int m, n, groups;
+  int tile_rows;                          // of a, at most the variant's
   int k_blocks_per_plane, longer_planes;  // the quotient and remainder of K's blocks over split_k
   int cluster_tiles_m, cluster_tiles_n;   // per group; cluster_tiles_m is unused with offsets
+  unsigned cluster_tiles;                 // of all groups; the largest number with offsets
   int band;                               // cluster tiles of M that are walked together, for L2 reuse
+  unsigned quick_tiles, band_reciprocal;  // up to this index, a multiplication divides by `band`
   int clusters;
   int log_cluster_m, log_cluster_n, split_k;
   int stages;
   int warp_buffers, warp_buffer_bytes;
   int prefetch_blocks;  // of K, whose weights are fetched to L2 before the previous kernel has finished
-  int release_lead;     // the next kernel may start once this many blocks of K are left to load
   const int* offsets;
   long long offsets_stride;
   int a_group_step, b_group_step;  // 1 if the operand has a matrix per group, else 0
@@ -110,9 +115,9 @@ typedef struct {
 } WalkParams;
 
 FP8MM_ASSERT(sizeof(FactorParams) == 32);
-FP8MM_ASSERT(sizeof(GemmParams) == 768);
+FP8MM_ASSERT(sizeof(GemmParams) == 896);
 FP8MM_ASSERT(sizeof(QuantizeParams) == 104);
 FP8MM_ASSERT(sizeof(WalkParams) == 328);
 #ifndef __CUDACC_RTC__
-FP8MM_ASSERT(offsetof(GemmParams, out_tail_map) == 384 && offsetof(GemmParams, m) == 512);
+FP8MM_ASSERT(offsetof(GemmParams, out_tail_map) == 384 && offsetof(GemmParams, m) == 640);
 #endif

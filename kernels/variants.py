@@ -30,8 +30,9 @@ def cooperative(tile_m: int, tile_n: int, summation: Summation = "promoted") -> 
     """Two warpgroups, one above the other where each can have whole 64-row blocks, else side by side."""
     down, across = (2, 1) if tile_m % 128 == 0 else (1, 2)
     columns = tile_n // across
-    # A total and a partial sum wider than this do not fit in the registers together.
-    mma_columns = columns // 2 if summation != "fast" and columns > 192 else columns
+    # The totals and a partial sum must fit in the registers together.
+    registers = (tile_m // down // 64 + 1) * columns // 2
+    mma_columns = columns // 2 if summation != "fast" and registers > 192 else columns
     return Variant("cooperative", summation, tile_m, tile_n, down, across, mma_columns, blocks_per_sm=1)
 
 
@@ -46,23 +47,24 @@ def skinny(tile_m: int, tile_n: int, summation: Summation = "promoted") -> Varia
 
 # Each is the fastest on some shapes. A variant that never wins only slows the planner and the build.
 E4M3_VARIANTS = [
-    *(skinny(tile_m, 64, "overlapped") for tile_m in (8, 16, 64)),
-    *(skinny(tile_m, 64) for tile_m in (32, 48, 96)),
-    skinny(64, 128),
-    *(cooperative(128, tile_n, "overlapped") for tile_n in (48, 64, 80, 96, 112, 128)),
-    *(cooperative(128, tile_n) for tile_n in (144, 160, 176, 192, 224)),
+    *(skinny(tile_m, 64, "overlapped") for tile_m in (8, 16, 32, 48, 64)),
+    skinny(96, 64),
+    *(skinny(tile_m, 128, "overlapped") for tile_m in (8, 16)),
+    skinny(32, 128),
+    cooperative(64, 128, "overlapped"),
+    *(cooperative(128, tile_n, "overlapped") for tile_n in (48, 64, 80, 96, 112)),
+    *(cooperative(128, tile_n) for tile_n in (128, 144, 160, 176, 192, 208, 224)),
     *(cooperative(192, tile_n) for tile_n in (128, 160, 192)),
-    *(cooperative(256, tile_n) for tile_n in (112, 128)),
-    cooperative(128, 160, "fast"),
+    *(cooperative(256, tile_n) for tile_n in (80, 96, 112, 128, 160)),
     *(cooperative(256, tile_n, "fast") for tile_n in (112, 128, 160)),
-    *(pingpong(128, tile_n) for tile_n in (128, 192)),
+    *(pingpong(128, tile_n) for tile_n in (128, 160, 192)),
 ]
 
 # The rarer pairings get one variant for each regime.
 MIXED_SHAPES = [
     skinny(16, 64, "overlapped"),
     skinny(64, 64, "overlapped"),
-    cooperative(128, 128, "overlapped"),
+    cooperative(128, 128),
     cooperative(256, 128),
     cooperative(256, 128, "fast"),
 ]

@@ -18,6 +18,9 @@ enum class Summation {
   kOverlapped,  // the same additions, made while the next block is multiplied
 };
 
+// What `columns` of a warp's 16-bit results take in its buffer, where slabs start at multiples of the swizzle's period.
+__host__ __device__ constexpr int staged_bytes(int columns) { return ceil_div(columns, 32) * 32 * SLAB_ROWS * 2; }
+
 // "Rows" and "columns" are the MMA's: M and N, or N and M under the skinny schedule.
 template <Schedule Kind, Summation Sum, int TileM, int TileN, int WarpgroupsDown, int WarpgroupsAcross, int MmaColumns,
           int BlocksPerSm>
@@ -49,6 +52,7 @@ struct Config {
 
   static constexpr int kABytes = TileM * BLOCK_K, kStageBytes = kABytes + TileN * BLOCK_K;
   static constexpr int kWarpSumBytes = 32 * sizeof(Sums);
+  static constexpr int kWarpResultBytes = kRowBlocks * staged_bytes(kWarpgroupColumns);
   static constexpr int kTailColumns = kSwapped ? 0 : kWarpgroupColumns % SLAB_COLUMNS;
 
   // Where the warpgroup of the tile's warp `warp` starts.

@@ -4,6 +4,7 @@
 #include "floats.cuh"
 #include "gemm/storage.cuh"
 #include "ptx/dependent_launch.cuh"
+#include "ptx/global.cuh"
 
 namespace gemm {
 
@@ -16,9 +17,10 @@ class FactorRun {
     const char* address = factor.data + group * factor.group_stride + index * factor.stride;
     UNROLL
     for (int i = 0; i < kPerLane; ++i, address += 32 * factor.stride) {
-      bits_[i] = 0;
-      if (index + 32 * i < end)
-        bits_[i] = factor.data ? load_float_bits(address, dtype_) : __float_as_uint(factor.value);
+      const bool is_inside = index + 32 * i < end, is_read = is_inside && factor.data;
+      bits_[i] = is_inside ? __float_as_uint(factor.value) : 0;
+      ptx::load_if<u32>(is_read && dtype_ == FLOAT32, address, bits_[i]);
+      ptx::load_if<u16>(is_read && dtype_ != FLOAT32, address, bits_[i]);
     }
   }
 

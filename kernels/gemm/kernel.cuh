@@ -4,6 +4,7 @@
 #include "gemm/epilogue.cuh"
 #include "gemm/factors.cuh"
 #include "gemm/mainloop.cuh"
+#include "gemm/prefetch.cuh"
 #include "gemm/producer.cuh"
 #include "gemm/split_k.cuh"
 
@@ -59,10 +60,10 @@ DEVICE void warpgroup_consume(const GemmParams& params, Storage<Config>& storage
     }
 
     slots.wait_full();
-    Epilogue<Config>(params, storage.factors[team], storage.warp_buffer(params, buffer), tile_warp).warp_store(sums);
+    warp_store(WarpTile<Config>(params, storage.factors[team], tile_warp), sums, storage.warp_buffer(params, buffer));
     slots.warp_release();
   }
-  Epilogue<Config>::template warp_wait_for_buffer<0>();
+  warp_wait_for_buffer();
 }
 
 template <class Config>
@@ -72,29 +73,18 @@ DEVICE void run(const GemmParams& params) {
   const int warp = ptx::warp_uniform(threadIdx.x / 32);
   const ClusterPlace place(params);
 
-  storage.init_barriers(warp, place);
-  if (warp == Config::kFactorWarp && ptx::warp_elect()) {
-    if (params.k_blocks_per_plane > 0) {
-      ptx::tma_prefetch_map(params.b_map);
-      ptx::tma_prefetch_map(params.a_map);
-    }
-    if (params.store == TMA_STORE) {
-      ptx::tma_prefetch_map(params.out_map);
-      if constexpr (Config::kTailColumns > 0) ptx::tma_prefetch_map(params.out_tail_map);
-    }
-  }
-  __syncthreads();
-  if (params.split_k * place.plane_size > 1) ptx::cluster_rendezvous();
-
+  storage.init_barriers(params, warp, place);
+  const Opening<Config> opening(params, place);
   if (warp >= Config::kConsumerWarps) {
     if constexpr (Config::kTradesRegisters) ptx::warpgroup_shrink_registers<Config::kProducerRegisters>();
-    if (warp == Config::kProducerWarp) warp_produce(params, storage, place);
+    if (warp == Config::kProducerWarp) warp_produce(params, storage, place, opening);
     if (warp == Config::kFactorWarp) {
-      if (params.prefetch_blocks > 0 && ptx::warp_elect()) prefetch_first_weights<Config>(params, place);
-      __syncwarp();
+      warp_prefetch<Config>(params, place);
+      opening.factor_warp_wait();
       warp_load_factors(params, storage);
     }
   } else {
+    opening.consumer_wait();
     if constexpr (Config::kTradesRegisters) ptx::warpgroup_grow_registers<Config::kConsumerRegisters>();
     warpgroup_consume(params, storage, place, warp);
   }
@@ -103,10 +93,12 @@ DEVICE void run(const GemmParams& params) {
 // Leaves a comment in the PTX. The builder copies it to the manifest, so the host never recomputes a size.
 template <class Config>
 DEVICE void report_sizes() {
-  asm volatile("// sizes: threads=%0 header_bytes=%1 stage_bytes=%2 consumer_warps=%3 warp_sum_bytes=%4 tail_columns=%5"
-               :
-               : "n"(Config::kThreads), "n"(sizeof(Storage<Config>)), "n"(Config::kStageBytes),
-                 "n"(Config::kConsumerWarps), "n"(Config::kWarpSumBytes), "n"(Config::kTailColumns));
+  asm volatile(
+      "// sizes: threads=%0 header_bytes=%1 stage_bytes=%2 consumer_warps=%3 warp_sum_bytes=%4 warp_result_bytes=%5"
+      " tail_columns=%6"
+      :
+      : "n"(Config::kThreads), "n"(sizeof(Storage<Config>)), "n"(Config::kStageBytes), "n"(Config::kConsumerWarps),
+        "n"(Config::kWarpSumBytes), "n"(Config::kWarpResultBytes), "n"(Config::kTailColumns));
 }
 
 }  // namespace gemm

@@ -36,8 +36,7 @@ class Mainloop {
         ROLLED
         for (; k_blocks >= kOverlapRun; k_blocks -= kOverlapRun) multiply_overlapped(sums);
       }
-      ROLLED
-      for (; k_blocks > 0; --k_blocks) multiply_promoted(sums);
+      multiply_promoted(sums, k_blocks);
       on_issued();
     }
   }
@@ -80,16 +79,24 @@ class Mainloop {
     for (int i = 0; i < Config::kMmaColumns / 2; ++i) total[i] += partial[i];
   }
 
-  // The tensor cores work for the other warpgroup while this one adds.
-  DEVICE void multiply_promoted(Sums& sums) {
+  // The tensor cores work for the other warpgroup while this one adds. That leaves no time for anything else between
+  // two MMAs, so the next stage is awaited while the last one runs.
+  DEVICE void multiply_promoted(Sums& sums, int k_blocks) {
     Partial partial;
-    operands_.wait_full();
-    UNROLL
-    for (int index = 0; index < kPartials; ++index) {
-      start_partial(partial, index);
-      promote<0>(sums, partial, index, operands_.empty_barrier());
+    if (k_blocks > 0) operands_.wait_full();
+    ROLLED
+    for (; k_blocks > 0; --k_blocks) {
+      const u32 empty_barrier = operands_.empty_barrier();
+      UNROLL
+      for (int index = 0; index < kPartials; ++index) {
+        start_partial(partial, index);
+        if (index == kPartials - 1) {
+          operands_.advance();
+          if (k_blocks > 1) operands_.wait_full();
+        }
+        promote<0>(sums, partial, index, empty_barrier);
+      }
     }
-    operands_.advance();
   }
 
   DEVICE void multiply_overlapped(Sums& sums) {

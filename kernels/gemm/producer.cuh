@@ -7,94 +7,106 @@
 
 namespace gemm {
 
-// This block's part of an operand tile. Blocks that need the same tile each load a slice and multicast it.
-struct OperandSlice {
-  int first_row;
-  u16 ranks;
-  bool is_shared;
+// The next kernel may start once this many blocks of K are left to load. It then prefetches as memory would fall idle.
+constexpr int kReleaseLead = 4;
 
-  template <class Config>
-  static DEVICE OperandSlice of_a(const GemmParams& params, const ClusterPlace& place) {
-    u32 ranks = 0;
-    ROLLED
-    for (int n = 0; n < 1 << params.log_cluster_n; ++n) ranks |= 1 << (n << params.log_cluster_m);
-    return {place.n * (Config::kTileM >> params.log_cluster_n), static_cast<u16>(ranks << (place.first_rank + place.m)),
-            params.log_cluster_n > 0};
-  }
+// The two blocks of a plane need the same tile of one operand. Each loads half of it, for both.
+enum class Shared { kNeither, kA, kB };
 
-  template <class Config>
-  static DEVICE OperandSlice of_b(const GemmParams& params, const ClusterPlace& place) {
-    const u32 ranks = (1 << (1 << params.log_cluster_m)) - 1;
-    return {place.m * (Config::kTileN >> params.log_cluster_m),
-            static_cast<u16>(ranks << (place.first_rank + (place.n << params.log_cluster_m))),
-            params.log_cluster_m > 0};
-  }
+// All lanes run the loops, and one issues each load: the compiler then keeps the operands in uniform registers.
+template <class Config>
+class Loader {
+ public:
+  DEVICE Loader(const GemmParams& params, Storage<Config>& storage, const ClusterPlace& place)
+      : params_(params),
+        operands_(storage.operand_barriers, params.stages),
+        first_stage_(storage.first_stage(params)),
+        a_row_(place.n * (params.tile_rows / 2)),
+        b_row_(place.m * (Config::kTileN / 2)),
+        pair_(0b11 << place.first_rank) {}
 
-  DEVICE void load(u32 tile_address, const TensorMap& map, ptx::Box tile, u32 barrier, u64 policy) const {
-    const u32 target = tile_address + first_row * BLOCK_K;
-    const ptx::Box box{tile.column, tile.row + first_row, tile.group};
-    if (is_shared) {
-      ptx::tma_multicast(target, map, box, barrier, ranks, policy);
+  DEVICE void warp_load(const Tile& tile, int release_block) {
+    if (params_.log_cluster_m) {
+      load_blocks<Shared::kB>(tile, release_block);
+    } else if (params_.log_cluster_n) {
+      load_blocks<Shared::kA>(tile, release_block);
     } else {
-      ptx::tma_load(target, map, box, barrier, policy);
+      load_blocks<Shared::kNeither>(tile, release_block);
     }
   }
+
+  DEVICE void warp_wait_until_released() {
+    ROLLED
+    for (int stage = 0; stage < params_.stages; ++stage, operands_.advance()) operands_.wait_empty();
+  }
+
+ private:
+  template <bool IsShared>
+  DEVICE void load(u32 target, const TensorMap& map, ptx::Box box, u64 policy) const {
+    if constexpr (IsShared) {
+      ptx::tma_multicast(target, map, box, operands_.full_barrier(), pair_, policy);
+    } else {
+      ptx::tma_load(target, map, box, operands_.full_barrier(), policy);
+    }
+  }
+
+  template <Shared Operand>
+  DEVICE void load_blocks(const Tile& tile, int release_block) {
+    // TMA takes four times as long over a row that lies outside b, so none is asked for. Stale rows take their place.
+    constexpr int kBoxRows = Operand == Shared::kB ? Config::kTileN / 2 : Config::kTileN;
+    const int b_rows = min(max(params_.n - tile.n, 0), Config::kTileN);
+    const TensorMap& b_map = b_rows - b_row_ < kBoxRows ? params_.b_edge_map : params_.b_map;
+    const u32 bytes = (params_.tile_rows + b_rows) * BLOCK_K;
+    ROLLED
+    for (int block = 0; block < tile.k_blocks; ++block, operands_.advance()) {
+      const u32 stage = first_stage_ + operands_.stage() * Config::kStageBytes;
+      const int k = (tile.first_block + block) * BLOCK_K;
+      operands_.wait_empty();
+      if (ptx::warp_elect()) {
+        ptx::barrier_arrive_expecting(operands_.full_barrier(), bytes);
+        if (b_rows > b_row_) {
+          load<Operand == Shared::kB>(stage + Config::kABytes + b_row_ * BLOCK_K, b_map,
+                                      {k, tile.n + b_row_, tile.group * params_.b_group_step}, params_.b_policy);
+        }
+        load<Operand == Shared::kA>(stage + a_row_ * BLOCK_K, params_.a_map,
+                                    {k, tile.m + a_row_, tile.group * params_.a_group_step}, EVICT_NORMAL);
+      }
+      if (block == release_block) ptx::let_next_kernel_start();
+    }
+  }
+
+  const GemmParams& params_;
+  Pipeline<MAX_STAGES> operands_;
+  const u32 first_stage_;
+  const int a_row_, b_row_;  // where this block's half of a shared tile starts
+  const u16 pair_;
 };
 
-// L2 is the point of coherence, so this is safe even while the previous kernel is writing b.
 template <class Config>
-DEVICE void prefetch_first_weights(const GemmParams& params, const ClusterPlace& place) {
-  const Tile tile = Scheduler<Config>(params, place).uniform_tile();
-  const int row = tile.n + OperandSlice::of_b<Config>(params, place).first_row;
-  ROLLED
-  for (int block = 0; block < min(params.prefetch_blocks, tile.k_blocks); ++block) {
-    ptx::tma_prefetch_to_l2(params.b_map,
-                            {(tile.first_block + block) * BLOCK_K, row, tile.group * params.b_group_step});
-  }
-}
-
-template <class Config>
-DEVICE void warp_produce(const GemmParams& params, Storage<Config>& storage, const ClusterPlace& place) {
-  const OperandSlice a = OperandSlice::of_a<Config>(params, place), b = OperandSlice::of_b<Config>(params, place);
-  const u32 first_stage = storage.first_stage(params);
+DEVICE void warp_produce(const GemmParams& params, Storage<Config>& storage, const ClusterPlace& place,
+                         const Opening<Config>& opening) {
+  Loader<Config> loader(params, storage, place);
   Scheduler<Config> scheduler(params, place);
   Pipeline announcements(storage.announcement_barriers);
-  Pipeline operands(storage.operand_barriers, params.stages);  // moves only in the elected lane
 
   // Without offsets to read, the first tile is worked out while the previous kernel finishes.
   if (params.offsets) ptx::wait_for_previous_kernel();
   for (bool is_first = true;; is_first = false) {
     const Tile tile = scheduler.warp_next();
+    const int release_block = scheduler.is_drained() ? max(tile.k_blocks - kReleaseLead, 0) : -1;
+    if (is_first) opening.producer_wait();
     announcements.wait_empty();
     if (ptx::lane_index() == 0) storage.announcements[announcements.stage()] = tile;
     announcements.warp_commit();
     announcements.advance();
     if (is_first) ptx::wait_for_previous_kernel();
     if (tile.k_blocks == Tile::kNone) break;
-
-    const int release_block = scheduler.is_drained() ? max(tile.k_blocks - params.release_lead, 0) : -1;
-    if (ptx::warp_elect()) {
-      ROLLED
-      for (int block = 0; block < tile.k_blocks; ++block, operands.advance()) {
-        const u32 stage = first_stage + operands.stage() * Config::kStageBytes, full = operands.full_barrier();
-        const int k = (tile.first_block + block) * BLOCK_K;
-        operands.wait_empty();
-        ptx::barrier_arrive_expecting(full, Config::kStageBytes);
-        b.load(stage + Config::kABytes, params.b_map, {k, tile.n, tile.group * params.b_group_step}, full,
-               params.b_policy);
-        a.load(stage, params.a_map, {k, tile.m, tile.group * params.a_group_step}, full, EVICT_NORMAL);
-        if (block == release_block) ptx::let_next_kernel_start();
-      }
-    }
-    __syncwarp();
+    loader.warp_load(tile, release_block);
   }
   ptx::let_next_kernel_start();
 
-  // The other blocks of the plane still signal our barriers: stay until they have released every stage.
-  if (place.plane_size > 1 && ptx::warp_elect()) {
-    ROLLED
-    for (int stage = 0; stage < params.stages; ++stage, operands.advance()) operands.wait_empty();
-  }
+  // The other block of the plane still signals our barriers.
+  if (place.plane_size > 1) loader.warp_wait_until_released();
 }
 
 }  // namespace gemm

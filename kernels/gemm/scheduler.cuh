@@ -6,7 +6,7 @@
 
 namespace gemm {
 
-// A cluster is split_k planes of blocks. The blocks of a plane share operands; the planes share K.
+// A cluster is split_k planes, which share K. A plane is one block, or two that share an operand.
 struct ClusterPlace {
   int m, n, plane, plane_size, first_rank;
 
@@ -24,7 +24,7 @@ struct Tile {
   static constexpr int kNone = -1;
 
   int m, n;
-  int row_end;  // of the tile's group
+  int row_end;  // of the tile, or of its group if that comes first
   int group;    // params.groups for the rows past the last offset, which are zero
   int first_block;
   int k_blocks;  // kNone once the work is done
@@ -42,34 +42,39 @@ class Scheduler {
   }
 
   // Whether warp_next has returned its last tile. With offsets that is not known in advance.
-  DEVICE bool is_drained() const { return !params_.offsets && index_ >= tiles_per_group() * params_.groups; }
+  DEVICE bool is_drained() const { return index_ >= params_.cluster_tiles; }
 
   // Reads no memory, so it may run before the previous kernel has finished.
   DEVICE Tile uniform_tile() const {
+    // Every load waits for the first tile, and a division takes longer than all the rest of this.
+    if (index_ < params_.quick_tiles) {
+      const u32 across = index_ * params_.band_reciprocal >> RECIPROCAL_BITS;
+      return tile_at(index_ - across * params_.band, across, 0, 0, params_.m);
+    }
     if (is_drained()) return {.k_blocks = Tile::kNone};
-    const u32 group = params_.groups > 1 ? index_ / tiles_per_group() : 0;
-    return locate(index_ - group * tiles_per_group(), params_.cluster_tiles_m, group, 0, params_.m);
+    const u32 tiles_per_group = params_.cluster_tiles_m * params_.cluster_tiles_n;
+    const u32 group = params_.groups > 1 ? index_ / tiles_per_group : 0;
+    return locate(index_ - group * tiles_per_group, params_.cluster_tiles_m, group, 0, params_.m);
   }
 
  private:
-  DEVICE u32 tiles_per_group() const { return params_.cluster_tiles_m * params_.cluster_tiles_n; }
+  DEVICE Tile tile_at(int down, int across, int group, int row_begin, int row_end) const {
+    const int m = row_begin + ((down << params_.log_cluster_m) + place_.m) * params_.tile_rows;
+    return {.m = m,
+            .n = ((across << params_.log_cluster_n) + place_.n) * Config::kTileN,
+            .row_end = min(row_end, m + params_.tile_rows),
+            .group = group,
+            .first_block = place_.plane * params_.k_blocks_per_plane + min(place_.plane, params_.longer_planes),
+            .k_blocks = params_.k_blocks_per_plane + (place_.plane < params_.longer_planes)};
+  }
 
   // Bands of M are swept along N, back and forth, so that concurrent tiles and the next band find operands in L2.
   DEVICE Tile locate(u32 index, u32 tiles_m, int group, int row_begin, int row_end) const {
     const u32 tiles_n = params_.cluster_tiles_n, band_height = params_.band;
     const u32 band = tiles_m > band_height ? index / (band_height * tiles_n) : 0;
     const u32 top = band * band_height, height = min(band_height, tiles_m - top), in_band = index - top * tiles_n;
-    const u32 across = height > 1 ? in_band / height : in_band;
-    const int i = top + in_band - across * height, j = band % 2 ? tiles_n - 1 - across : across;
-
-    Tile tile{.m = row_begin + ((i << params_.log_cluster_m) + place_.m) * Config::kTileM,
-              .n = ((j << params_.log_cluster_n) + place_.n) * Config::kTileN,
-              .row_end = row_end,
-              .group = group,
-              .first_block = place_.plane * params_.k_blocks_per_plane + min(place_.plane, params_.longer_planes),
-              .k_blocks = params_.k_blocks_per_plane + (place_.plane < params_.longer_planes)};
-    if (group == params_.groups) tile.k_blocks = 0;
-    return tile;
+    const u32 step = height > 1 ? in_band / height : in_band;
+    return tile_at(top + in_band - step * height, band % 2 ? tiles_n - 1 - step : step, group, row_begin, row_end);
   }
 
   DEVICE Tile warp_grouped_tile() {
@@ -82,7 +87,9 @@ class Scheduler {
     const int row_begin = __shfl_sync(kAllLanes, row_begin_, lane), row_end = __shfl_sync(kAllLanes, row_end_, lane);
     const u32 tiles_m = cluster_tiles_in(row_end - row_begin);
     const u32 first_tile = __shfl_sync(kAllLanes, tile_end_, lane) - tiles_m * params_.cluster_tiles_n;
-    return locate(index_ - first_tile, tiles_m, next_group_ - 32 + lane, row_begin, row_end);
+    Tile tile = locate(index_ - first_tile, tiles_m, next_group_ - 32 + lane, row_begin, row_end);
+    if (tile.group == params_.groups) tile.k_blocks = 0;
+    return tile;
   }
 
   DEVICE u32 cluster_tiles_in(int rows) const {

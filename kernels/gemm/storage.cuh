@@ -27,18 +27,25 @@ struct alignas(SWIZZLE_ROWS* BLOCK_K) Storage {
   PipelineBarriers<1> turn_barriers;
   u64 inbox_barriers[Config::kTileWarps];
 
-  // Barriers are initialized one at a time whichever lanes ask, and every block waits for it, so two warps share the
-  // work.
-  DEVICE void init_barriers(int warp, const ClusterPlace& place) {
-    if (warp > 1 || !ptx::warp_elect()) return;
-    if (warp == 0) {
-      operand_barriers.init(1, Config::kTileWarps * place.plane_size);
-    } else {
+  // Barriers are initialized one at a time whichever lanes ask, and the first load waits for it, so four warps share
+  // the work.
+  DEVICE void init_barriers(const GemmParams& params, int warp, const ClusterPlace& place) {
+    if (warp > 3 || !ptx::warp_elect()) return;
+    if (warp < 2) {
+      const u32 first = ptx::shared_address(warp == 0 ? operand_barriers.full : operand_barriers.empty);
+      const u32 arrivals = warp == 0 ? 1 : Config::kTileWarps * place.plane_size;
+      ROLLED
+      for (int stage = 0; stage < params.stages; ++stage) ptx::barrier_init(first + stage * sizeof(u64), arrivals);
+    } else if (warp == 2) {
       announcement_barriers.init(32, 32 * (Config::kConsumerWarps + 1));
+    } else {
       factor_barriers.init(32, 32 * Config::kTileWarps);
-      if constexpr (Config::kPingPong) turn_barriers.init(32 * Config::kTileWarps, 32 * Config::kTileWarps);
-      UNROLL
-      for (u64& barrier : inbox_barriers) ptx::barrier_init(ptx::shared_address(&barrier), 1);
+      if constexpr (Config::kPingPong) {
+        turn_barriers.init(32 * Config::kTileWarps, 32 * Config::kTileWarps);
+      } else {
+        UNROLL
+        for (u64& barrier : inbox_barriers) ptx::barrier_init(ptx::shared_address(&barrier), 1);
+      }
     }
     ptx::barrier_publish_init();
   }
@@ -51,6 +58,37 @@ struct alignas(SWIZZLE_ROWS* BLOCK_K) Storage {
   DEVICE u32 first_stage(const GemmParams& params) {
     return ptx::shared_address(warp_buffer(params, params.warp_buffers));
   }
+};
+
+// How each warp learns that the consumers of the whole cluster have initialized their barriers. It arrives as it
+// constructs this, and does what needs no barrier before it waits.
+template <class Config>
+class Opening {
+ public:
+  DEVICE Opening(const GemmParams& params, const ClusterPlace& place)
+      : is_cluster_(params.split_k * place.plane_size > 1) {
+    if (is_cluster_) ptx::cluster_arrive();
+  }
+
+  DEVICE void consumer_wait() const {
+    WithFactorWarp::arrive();
+    wait<WithProducer>();
+  }
+  DEVICE void producer_wait() const { wait<WithProducer>(); }
+  // Nobody waits for this warp, so its prefetches delay no load.
+  DEVICE void factor_warp_wait() const { wait<WithFactorWarp>(); }
+
+ private:
+  using WithProducer = ptx::WarpBarrier<1, Config::kConsumerWarps + 1>;
+  using WithFactorWarp = ptx::WarpBarrier<2, Config::kConsumerWarps + 1>;
+
+  template <class Barrier>
+  DEVICE void wait() const {
+    Barrier::sync();
+    if (is_cluster_) ptx::cluster_wait();
+  }
+
+  bool is_cluster_;
 };
 
 }  // namespace gemm

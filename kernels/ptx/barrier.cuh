@@ -30,4 +30,11 @@ DEVICE void barrier_wait(u32 barrier, u32 parity) {
                : "memory");
 }
 
+// One of the block's numbered barriers, for `Warps` warps, which may reach it from different places.
+template <int Number, int Warps>
+struct WarpBarrier {
+  static DEVICE void arrive() { asm volatile("barrier.arrive %0, %1;" ::"n"(Number), "n"(32 * Warps) : "memory"); }
+  static DEVICE void sync() { asm volatile("barrier.sync %0, %1;" ::"n"(Number), "n"(32 * Warps) : "memory"); }
+};
+
 }  // namespace ptx

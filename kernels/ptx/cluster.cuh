@@ -24,7 +24,9 @@ DEVICE u32 address_in_block(u32 address, int rank) {
 }
 
 // Orders no memory by itself.
-DEVICE void cluster_rendezvous() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+
+DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 // Stores 16 bytes in another block, and counts them on that block's barrier.
 DEVICE void store_in_cluster(u32 cluster_address, const float* values, u32 cluster_barrier) {

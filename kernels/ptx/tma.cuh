@@ -42,18 +42,15 @@ DEVICE void tma_multicast(u32 target, const TensorMap& map, Box box, u32 barrier
 DEVICE void tma_store_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE void tma_store(const TensorMap& map, Box box, u32 source) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
-      "cp.async.bulk.commit_group;"
-      :
-      : "l"(&map), "r"(box.column), "r"(box.row), "r"(box.group), "r"(source)
-      : "memory");
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+               :
+               : "l"(&map), "r"(box.column), "r"(box.row), "r"(box.group), "r"(source)
+               : "memory");
 }
 
-// Returns once all but the thread's latest `Pending` stores have read their source.
-template <int Pending>
-DEVICE void tma_store_wait() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
-}
+DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Returns once the thread's committed stores have read their source.
+DEVICE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 }  // namespace ptx

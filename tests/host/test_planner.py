@@ -21,7 +21,6 @@ def hardware(sm_count=132, **changes):
     return {
         "sm_count": sm_count,
         "shared_bytes_per_block": SHARED_BYTES,
-        "l2_bytes": 50 << 20,
         "memory_bytes_per_us": 3.35e6,
         "typical_clusters_at_once": clusters,
         "clusters_at_once": clusters,

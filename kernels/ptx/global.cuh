@@ -1,0 +1,40 @@
+// Predicated accesses of global memory. Under an `if`, each would get a branch of its own.
+#pragma once
+
+#include "ptx/common.cuh"
+
+namespace ptx {
+
+template <class Stored>
+DEVICE void load_if(bool condition, const char* address, u32& bits) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.u%3 %0, [%2];}"
+               : "+r"(bits)
+               : "r"(u32{condition}), "l"(address), "n"(8 * sizeof(Stored))
+               : "memory");
+}
+
+DEVICE void store_if(bool condition, char* address, u16 bits) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b16 [%1], %2;}"
+               :
+               : "r"(u32{condition}), "l"(address), "h"(bits));
+}
+
+DEVICE void store_if(bool condition, char* address, u32 bits) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2;}"
+               :
+               : "r"(u32{condition}), "l"(address), "r"(bits));
+}
+
+DEVICE void store_if(bool condition, char* address, uint2 bits) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3};}"
+               :
+               : "r"(u32{condition}), "l"(address), "r"(bits.x), "r"(bits.y));
+}
+
+DEVICE void store_if(bool condition, char* address, uint4 bits) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5};}"
+               :
+               : "r"(u32{condition}), "l"(address), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w));
+}
+
+}  // namespace ptx
