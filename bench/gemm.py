@@ -10,6 +10,8 @@ from results import Row, case
 from rig import Entrant, Rig
 from shapes import Shape
 
+import fp8mm
+
 
 def against_peers(rig: Rig, suite: Sequence[Shape]) -> Iterator[Row]:
     """Every peer in both accumulation modes, and the accurate ones again with a foreign kernel between the calls."""
@@ -49,6 +51,27 @@ def odd_n(rig: Rig) -> Iterator[Row]:
         aligned = Operands(shape._replace(n=-(-shape.n // 16) * 16), rig.device)
         entrants = {"fp8mm": odd.ours(), "fp8mm aligned": aligned.ours(), "rowwise aligned": aligned.rowwise()}
         yield case(shape) | {"kernel": odd.kernel()} | rig.race(entrants, odd.calls)
+
+
+def repack(rig: Rig) -> Iterator[Row]:
+    """What a weight's layout adds to one product, beside a plain copy of the weight."""
+    operands = Operands(shapes.REPACKED, rig.device)
+    w, k = operands.w, shapes.REPACKED.k
+
+    def spread(x: torch.Tensor, pitch: int, step: int = 1) -> torch.Tensor:
+        return x.new_empty(len(x), pitch)[:, : k * step : step].copy_(x)
+
+    pitch = -(-k // 128) * 128
+    a, in_place = spread(operands.a, pitch), spread(w, pitch)
+
+    def multiplying(b: torch.Tensor) -> Entrant:
+        return Entrant(lambda _: fp8mm.matmul(a, b, operands.scale_a, operands.scale_b), operands.product)
+
+    layouts = {"unaligned rows": w.T, "row-major": w.T.contiguous(), "every other byte": spread(w, 2 * pitch, 2).T}
+    for name, b in layouts.items():
+        entrants = {"fp8mm": multiplying(b), "fp8mm in place": multiplying(in_place.T)}
+        entrants["copy"] = Entrant(lambda _: w.clone(), w.float())
+        yield case(shapes.REPACKED) | {"case": name} | rig.race(entrants, operands.calls)
 
 
 def _behind_foreign_kernel(entrant: Entrant, device: torch.device) -> Entrant:

@@ -27,6 +27,7 @@ SECTIONS = {
     "host": "host.host_time",
     "invariant": "gemm.invariant",
     "odd-n": "gemm.odd_n",
+    "repack": "gemm.repack",
     "error": "accuracy.error_against_k",
     "quantize": "layer.quantize",
     "linear": "layer.linear",

@@ -81,6 +81,8 @@ SUSTAINED = [Shape(4096, 4096, 4096), Shape(8192, 8192, 8192), Shape(4096, 28672
 MEMORY_BOUND = Shape(1, 67584, 16384)
 COMPUTE_BOUND = Shape(8192, 8192, 8192)
 ODD_N = _cross((1, 32, 256, 4096), [(3420, 1280), (50257, 768), (50257, 4096)])
+# Several times the size of L2, and with an odd K.
+REPACKED = Shape(1, 28672, 8191)
 QUANTIZED = [(1, 4096), (16, 14336), (4096, 4096), (8192, 14336)]
 ERROR_AGAINST_K = [Shape(2048, 2048, k) for k in (128, 1024, 4096, 16384, 65536)]
 HOST = [Shape(16, 4096, 4096), Shape(1024, 4096, 4096)]

@@ -40,6 +40,8 @@ def summarize(section: str, rows: Sequence[Row], roofline: Sequence[Row]) -> lis
             return [_speed_table(by_regime, [("fp8mm invariant", "fp8mm")])]
         case "odd-n":
             return [_speed_table(by_regime, [("fp8mm", "fp8mm aligned"), ("fp8mm", "rowwise aligned")])]
+        case "repack":
+            return [_repack_table(rows)]
         case "quantize":
             return [_speed_table(each, [("fp8mm", "compiled"), ("compiled for any M", "compiled")])]
         case "linear":
@@ -119,6 +121,14 @@ def _rates_table(rows: Sequence[Row]) -> Table:
     names = dict.fromkeys(name for row in rows for name in row.get("us", {}))
     header = ["TFLOP/s: burst / sustained", *(row["case"] for row in rows)]
     return [header, *([name, *(rates(row, name) for row in rows)] for name in names)]
+
+
+def _repack_table(rows: Sequence[Row]) -> Table:
+    table = [["TB/s, read and written", "repacking", "plain copy"]]
+    for _, row in speedups(rows, "fp8mm", "fp8mm in place"):
+        times = row["us"]["fp8mm"] - row["us"]["fp8mm in place"], row["us"]["copy"]
+        table.append([row["case"], *(f"{2 * row['n'] * row['k'] / us / 1e6:.2f}" if us > 0 else "" for us in times)])
+    return table
 
 
 def _host_table(rows: Sequence[Row]) -> Table:

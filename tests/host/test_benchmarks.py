@@ -63,6 +63,7 @@ def bench(monkeypatch):
     shapes.SUSTAINED = shapes.ERROR_AGAINST_K = shapes.HOST = shapes.CPU = small[:1]
     shapes.MEMORY_BOUND, shapes.COMPUTE_BOUND, shapes.UNSEEN = *small[:2], shape(200, 16, 16)
     shapes.ODD_N, shapes.QUANTIZED = [shape(3, 21, 32)], [(4, 32)]
+    shapes.REPACKED = small[0]
     shapes.GROUPED, shapes.MORE_GROUPED = [(4, shape(1, 16, 32))], [(2, shape(9, 16, 32))]
     layers = importlib.import_module("decoder_layers")
     layers.LLAMA_3_8B, layers.STEPS = layers.Sizes(4, 2, 256), [layers.Step(3, 1, 20), layers.Step(2, 12, 12)]
