@@ -1,6 +1,6 @@
 """The compiled kernels, as the build's manifest describes them."""
 
-from fp8mm._problem cimport E4M3, E5M2
+from fp8mm._problem cimport E4M3, E5M2, FLOAT32
 
 import json
 import os
@@ -16,7 +16,7 @@ cdef dict read_manifest():
 
 
 cdef Variant parse_variant(dict entry) except *:
-    formats = {"e4m3": E4M3, "e5m2": E5M2}
+    formats = {"e4m3": E4M3, "e5m2": E5M2, "float": FLOAT32}
     names.append(entry["name"].encode())
     return entry | {
         "name": names[-1],

@@ -24,7 +24,7 @@ cdef struct GemmShape:
     int m  # of one matrix; with offsets, of all groups together
     int n, k, groups
     bint has_offsets
-    DType a_format, b_format
+    DType a_format, b_format  # FLOAT32 for a asks for a fused variant, which takes any floating type
     Accumulation accumulation
 
 
@@ -34,7 +34,7 @@ cdef struct Choice:
     int blocks_per_sm  # that its shared memory leaves room for
     # The rest follows from those and the shape; kernels/params.h says what each is.
     int tile_rows, cluster_tiles_m, cluster_tiles_n, clusters, band
-    int stages, warp_buffers, warp_buffer_bytes
+    int stages, warp_buffers, warp_buffer_bytes, input_bytes
     int prefetch_blocks
     unsigned long long b_policy
 

@@ -18,6 +18,7 @@ cdef struct Detour:
 cdef struct GemmPlan:
     size_t scratch_bytes
     bint is_empty
+    bint is_fused  # the GEMM kernel quantizes a itself
     Choice choice
     Detour a, b, scale_a, out
     size_t quantize_offset  # of the scratch that quantizing a needs for itself

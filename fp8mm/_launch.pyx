@@ -13,16 +13,39 @@ from fp8mm._launch_quantize cimport quantize_scratch_bytes, quantize_with_scratc
 from fp8mm._launch_walk cimport launch_copy
 from fp8mm._planner cimport choose, take_whole_sms
 from fp8mm._problem cimport BATCHED, E4M3, E5M2, FLOAT32, GROUPED, DType, QuantizeProblem, Tensor, element_bytes
-from fp8mm._rows cimport merge_axes, packed_like, packed_size, row_count, row_length, scratch_size
-from fp8mm._tensor cimport element_count, make_dense, swap_axes
+from fp8mm._rows cimport (
+    has_aligned_rows,
+    merge_axes,
+    packed_like,
+    packed_size,
+    row_count,
+    row_length,
+    scratch_size,
+)
+from fp8mm._tensor cimport PITCH_BYTES, element_count, make_dense, swap_axes
 
 from fp8mm._plan import Plan
+
+cdef enum:
+    MOST_FUSED_ROWS = 8
+    MOST_FUSED_ELEMENTS = 1 << 16
 
 cdef const char* UNEVEN_ROWS = "its rows are not evenly spaced"
 
 
 cdef inline bint quantizes(const GemmProblem* problem) noexcept nogil:
     return problem.a.dtype != E4M3 and problem.a.dtype != E5M2
+
+
+cdef bint is_worth_fusing(const GemmProblem* problem) noexcept nogil:
+    """Every block repeats the quantization, which beats a kernel of its own only for a few short rows."""
+    cdef const Tensor* x = &problem.a
+    cdef int64_t pitch
+    return (
+        row_count(x) <= MOST_FUSED_ROWS and 0 < element_count(x) <= MOST_FUSED_ELEMENTS and problem.b.dtype == E4M3
+        and merge_axes(x, 0, x.rank - 1, &pitch) and has_aligned_rows(x, PITCH_BYTES)
+        and row_length(x) * element_bytes(x.dtype) % PITCH_BYTES == 0
+    )
 
 
 cdef inline Tensor weight_rows(const GemmProblem* problem) noexcept nogil:
@@ -53,13 +76,14 @@ cdef void plan_inputs(const GemmProblem* problem, GemmPlan* plan) noexcept nogil
     cdef int64_t stride
     cdef const char* reason
     cdef QuantizeProblem quantization
-    if quantizes(problem):
+    plan.is_fused = quantizes(problem) and is_worth_fusing(problem)
+    if quantizes(problem) and not plan.is_fused:
         plan.a = reserve(plan, "it is quantized", packed_size(&problem.a, E4M3))
         if not problem.input_scaling.is_static:
             plan.scale_a = reserve(plan, "it is computed", scratch_size(row_count(&problem.a) * sizeof(float)))
         quantization.x, quantization.per_tensor = problem.a, False
         plan.quantize_offset = reserve(plan, NULL, quantize_scratch_bytes(&quantization)).offset
-    else:
+    elif not plan.is_fused:
         reason = why_tma_cannot_address(&problem.a, matrix_axes)
         if reason != NULL:
             plan.a = reserve(plan, reason, packed_size(&problem.a, problem.a.dtype))
@@ -95,12 +119,12 @@ cdef Status plan_gemm(Device* device, const GemmProblem* problem, GemmPlan* plan
         k=row_length(&problem.a),
         groups=problem.b.shape[0],
         has_offsets=problem.grouping == GROUPED,
-        a_format=E4M3 if quantizes(problem) else problem.a.dtype,
+        a_format=FLOAT32 if plan.is_fused else E4M3 if quantizes(problem) else problem.a.dtype,
         b_format=problem.b.dtype,
         accumulation=problem.accumulation,
     )
     choose(device.ordinal, &kernels.hardware, &shape, &plan.choice)
-    if quantizes(problem):
+    if quantizes(problem) and not plan.is_fused:
         take_whole_sms(&kernels.hardware, &plan.choice)
     return status
 
@@ -110,11 +134,13 @@ cdef Status stage_quantized(
     CUstream stream
 ) noexcept nogil:
     cdef bint is_static = problem.input_scaling.is_static
-    staged.a = packed_like(&problem.a, E4M3, scratch + plan.a.offset)
-    cdef char* scales = NULL if is_static else scratch + plan.scale_a.offset
     if is_static:
         staged.scale_a = problem.input_scaling.static_scale
-    else:
+    if plan.is_fused:
+        return success()
+    staged.a = packed_like(&problem.a, E4M3, scratch + plan.a.offset)
+    cdef char* scales = NULL if is_static else scratch + plan.scale_a.offset
+    if not is_static:
         staged.scale_a.tensor = dense_row_scales(problem, FLOAT32, scales)
     cdef QuantizeProblem quantization = QuantizeProblem(
         problem.a, staged.a, <float*>scales, False, problem.input_scaling.amax_limit

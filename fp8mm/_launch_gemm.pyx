@@ -8,7 +8,7 @@ cimport fp8mm._cuda as cu
 from fp8mm._catalog cimport SKINNY, Variant, variants
 from fp8mm._choice cimport ceil_div, cluster_size
 from fp8mm._device cimport enter_context, leave_context
-from fp8mm._driver cimport cuda, first_failure, status_of, success
+from fp8mm._driver cimport cuda, status_of, success
 from fp8mm._kernels cimport Geometry, Kernels, launch_kernel, load_kernels
 from fp8mm._params cimport (
     BLOCK_K,
@@ -21,6 +21,7 @@ from fp8mm._params cimport (
     TMA_STORE,
     FactorParams,
     GemmParams,
+    InputParams,
     TensorMap,
 )
 from fp8mm._problem cimport BATCHED, FLOAT32, GROUPED, NO_ACTIVATION, Factor, element_bytes
@@ -114,10 +115,14 @@ cdef Status set_operands(GemmParams* params, const GemmProblem* problem, const C
     find_matrices(&problem.b, 1, &b)
     params.a_group_step, params.b_group_step = a.matrix_stride != 0, b.matrix_stride != 0
     cdef int box_rows = variant.tile_n >> choice.log_cluster_m, edge_rows = b.rows % box_rows
-    cdef Status status = first_failure(
-        encode_map(&params.a_map, &problem.a, &a, BLOCK_K, choice.tile_rows >> choice.log_cluster_n),
-        encode_map(&params.b_map, &problem.b, &b, BLOCK_K, box_rows),
-    )
+    cdef Status status = encode_map(&params.b_map, &problem.b, &b, BLOCK_K, box_rows)
+    if variant.a_format == FLOAT32:
+        params.input = InputParams(
+            problem.a.data, a.row_stride, row_length(&problem.a), problem.input_scaling.is_static,
+            problem.input_scaling.amax_limit, problem.a.dtype,
+        )
+    elif not status.code:
+        status = encode_map(&params.a_map, &problem.a, &a, BLOCK_K, choice.tile_rows >> choice.log_cluster_n)
     if status.code or not edge_rows:
         return status
     return encode_map(&params.b_edge_map, &problem.b, &b, BLOCK_K, edge_rows)
@@ -203,6 +208,7 @@ cdef Status launch_gemm_kernel(
     cdef const Variant* variant = &variants[choice.variant]
     cdef int shared_bytes = (
         variant.header_bytes + choice.warp_buffers * choice.warp_buffer_bytes + choice.stages * variant.stage_bytes
+        + choice.input_bytes
     )
     cdef int cluster = cluster_size(choice)
     cdef Geometry geometry = Geometry(choice.clusters * cluster, 1, variant.threads, 1, cluster, shared_bytes)

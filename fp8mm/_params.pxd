@@ -36,7 +36,15 @@ cdef extern from "params.h":
         PACKED_STORE
         MASKED_STORE
 
+    ctypedef struct InputParams:
+        const char* x
+        long long pitch
+        int k, is_static
+        float amax_limit
+        DType dtype
+
     ctypedef struct GemmParams:
+        InputParams input
         TensorMap a_map, b_map, out_map, out_tail_map, b_edge_map
         int m, n, groups, tile_rows, k_blocks_per_plane, longer_planes
         int cluster_tiles_m, cluster_tiles_n, band, clusters

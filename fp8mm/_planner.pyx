@@ -8,7 +8,7 @@ from fp8mm._catalog cimport MAX_VARIANTS, PINGPONG, SKINNY, Variant, variant_cou
 from fp8mm._choice cimport MAX_CLUSTER, ceil_div, cluster_size
 from fp8mm._cost cimport VariantCost, cost_variant, predict_microseconds
 from fp8mm._params cimport BLOCK_K, EVICT_FIRST, EVICT_NORMAL, MAX_STAGES, SLAB_BYTES, SLAB_ROWS, SWIZZLE_ROWS
-from fp8mm._problem cimport FAST, INVARIANT
+from fp8mm._problem cimport FAST, FLOAT32, INVARIANT
 from fp8mm._sync cimport pthread_mutex_init, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock
 
 cdef enum:
@@ -48,7 +48,7 @@ cdef bint fit_shared_memory(const Hardware* hardware, Choice* choice) noexcept n
     choice.warp_buffers = ceil_div(variant.consumer_warps, choice.split_k)
     choice.warp_buffer_bytes = slabs * SLAB_BYTES
     cdef int room = (hardware.shared_bytes_per_block + RESERVED_SHARED_BYTES) // choice.blocks_per_sm
-    room -= RESERVED_SHARED_BYTES + variant.header_bytes
+    room -= RESERVED_SHARED_BYTES + variant.header_bytes + choice.input_bytes
     choice.stages = min((room - choice.warp_buffers * choice.warp_buffer_bytes) // variant.stage_bytes, <int>MAX_STAGES)
     room -= choice.stages * variant.stage_bytes
     if choice.warp_buffers * variant.warp_result_bytes <= room and variant.schedule != SKINNY:
@@ -105,6 +105,11 @@ cdef void weigh(Search* search, const Choice* choice) noexcept nogil:
         search.best, search.best_microseconds = choice[0], microseconds
 
 
+cdef inline int fused_input_bytes(const GemmShape* shape, int split) noexcept nogil:
+    """The last MMA reads a whole group of lines, whatever M is."""
+    return (ceil_div(shape.k, BLOCK_K * split) * shape.m + SWIZZLE_ROWS) * BLOCK_K
+
+
 cdef void try_splits(Search* search, Choice* choice) noexcept nogil:
     cdef const Variant* variant = &variants[choice.variant]
     cdef const GemmShape* shape = search.shape
@@ -114,6 +119,7 @@ cdef void try_splits(Search* search, Choice* choice) noexcept nogil:
         most = 1
     for split in range(1, max(1, min(most, ceil_div(shape.k, BLOCK_K))) + 1):
         choice.split_k = split
+        choice.input_bytes = fused_input_bytes(shape, split) if shape.a_format == FLOAT32 else 0
         size = cluster_size(choice)
         if search.hardware.clusters_at_once[size] == 0:
             return
@@ -148,7 +154,7 @@ cdef void try_clusters(Search* search, int index) noexcept nogil:
 
 
 cdef inline bint suits(const Variant* variant, const GemmShape* shape) noexcept nogil:
-    """Every pairing of formats has a promoted variant of 16 rows, so one always does."""
+    """Every pairing of formats has a promoted variant of at most 16 rows, so one always does."""
     return (
         variant.a_format == shape.a_format and variant.b_format == shape.b_format
         and (variant.promotes or shape.accumulation == FAST)

@@ -39,8 +39,21 @@ typedef struct {
 
 typedef enum { TMA_STORE, SHIFTED_STORE, PACKED_STORE, MASKED_STORE } Store;
 
+// The rows that a fused variant quantizes. They start and end on 16-byte boundaries. A static scale is scale_a.
 typedef struct {
-  TensorMap a_map, b_map, out_map, out_tail_map;
+  const char* x;
+  long long pitch;  // in bytes
+  int k, is_static;
+  float amax_limit;
+  DType dtype;
+} InputParams;
+
+typedef struct {
+  union {
+    TensorMap a_map;
+    InputParams input;
+  };
+  TensorMap b_map, out_map, out_tail_map;
   TensorMap b_edge_map;  // its box is what remains of N after the whole boxes of b_map
 
   int m, n, groups;

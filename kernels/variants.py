@@ -18,7 +18,8 @@ class Variant:
     warpgroups_across: int
     mma_columns: int
     blocks_per_sm: int
-    a_format: Format = "e4m3"
+    a_format: Format | Literal["float"] = "e4m3"
+    """With "float" the variant is fused: it quantizes a few rows to e4m3 itself."""
     b_format: Format = "e4m3"
 
     @property
@@ -70,4 +71,8 @@ MIXED_SHAPES = [
 ]
 MIXED_FORMATS: list[tuple[Format, Format]] = [("e5m2", "e4m3"), ("e4m3", "e5m2"), ("e5m2", "e5m2")]
 
-VARIANTS = E4M3_VARIANTS + [replace(shape, a_format=a, b_format=b) for a, b in MIXED_FORMATS for shape in MIXED_SHAPES]
+VARIANTS = [
+    *E4M3_VARIANTS,
+    *(replace(shape, a_format=a, b_format=b) for a, b in MIXED_FORMATS for shape in MIXED_SHAPES),
+    *(replace(skinny(8, tile_n, "overlapped"), a_format="float") for tile_n in (64, 128)),
+]

@@ -23,9 +23,11 @@ __host__ __device__ constexpr int staged_bytes(int columns) { return ceil_div(co
 
 // "Rows" and "columns" are the MMA's: M and N, or N and M under the skinny schedule.
 template <Schedule Kind, Summation Sum, int TileM, int TileN, int WarpgroupsDown, int WarpgroupsAcross, int MmaColumns,
-          int BlocksPerSm>
+          int BlocksPerSm, bool Fused>
 struct Config {
   static constexpr bool kSwapped = Kind == Schedule::kSkinny, kPingPong = Kind == Schedule::kPingPong;
+  static constexpr bool kFused = Fused;  // it quantizes a itself, so its stages hold only b
+  static_assert(!Fused || (kSwapped && TileM == SWIZZLE_ROWS));
   static constexpr Summation kSummation = Sum;
   static constexpr int kTileM = TileM, kTileN = TileN, kBlocksPerSm = BlocksPerSm;
 
@@ -50,7 +52,7 @@ struct Config {
   static constexpr int kThreads = 32 * (kConsumerWarps + (kTradesRegisters ? 4 : 2));
   static_assert(!kTradesRegisters || kConsumerWarps == 8);
 
-  static constexpr int kABytes = TileM * BLOCK_K, kStageBytes = kABytes + TileN * BLOCK_K;
+  static constexpr int kABytes = Fused ? 0 : TileM * BLOCK_K, kStageBytes = kABytes + TileN * BLOCK_K;
   static constexpr int kWarpSumBytes = 32 * sizeof(Sums);
   static constexpr int kWarpResultBytes = kRowBlocks * staged_bytes(kWarpgroupColumns);
   static constexpr int kTailColumns = kSwapped ? 0 : kWarpgroupColumns % SLAB_COLUMNS;

@@ -49,14 +49,14 @@ DEVICE void warp_load_factors(const GemmParams& params, Storage<Config>& storage
     if (tile.k_blocks == Tile::kNone) return;
 
     const bool is_zero = tile.group == params.groups;
-    const int row_end = is_zero ? 0 : tile.row_end, column_end = is_zero ? 0 : params.n;
+    const int row_end = is_zero || Config::kFused ? 0 : tile.row_end, column_end = is_zero ? 0 : params.n;
     const FactorRun<Config::kTileM> scale_a(params.scale_a, tile.group, tile.m, row_end);
     const FactorRun<Config::kTileN> scale_b(params.scale_b, tile.group, tile.n, column_end);
     const FactorRun<Config::kTileN> bias(params.bias, tile.group, tile.n, column_end);
 
     slots.wait_empty();
     TileFactors<Config>& factors = storage.factors[slots.stage()];
-    scale_a.warp_store(factors.scale_a);
+    if constexpr (!Config::kFused) scale_a.warp_store(factors.scale_a);
     scale_b.warp_store(factors.scale_b);
     bias.warp_store(factors.bias);
     if (ptx::lane_index() == 0) factors.tile = tile;

@@ -3,6 +3,7 @@
 
 #include "gemm/epilogue.cuh"
 #include "gemm/factors.cuh"
+#include "gemm/fused_input.cuh"
 #include "gemm/mainloop.cuh"
 #include "gemm/prefetch.cuh"
 #include "gemm/producer.cuh"
@@ -38,6 +39,7 @@ DEVICE void warpgroup_consume(const GemmParams& params, Storage<Config>& storage
   Turns turns(storage.turn_barriers, team);
 
   ptx::wait_for_previous_kernel();
+  if constexpr (Config::kFused) consumers_quantize_input(params, storage, place);
   for (;; announcements.advance(), slots.advance()) {
     announcements.wait_full();
     const int k_blocks = ptx::warp_uniform(storage.announcements[announcements.stage()].k_blocks);

@@ -14,7 +14,10 @@ class Mainloop {
   DEVICE Mainloop(const GemmParams& params, Storage<Config>& storage, const ClusterPlace& place, int tile_warp)
       : operands_(storage.operand_barriers, params.stages),
         rows_(storage.first_stage(params) + kRowsOffset + Config::first_row(tile_warp) * BLOCK_K),
-        columns_(storage.first_stage(params) + kColumnsOffset + Config::first_column(tile_warp) * BLOCK_K) {
+        columns_(Config::kFused
+                     ? ptx::shared_address(storage.input(params))
+                     : storage.first_stage(params) + kColumnsOffset + Config::first_column(tile_warp) * BLOCK_K),
+        input_step_(params.m * BLOCK_K) {
     // Every block of the plane writes into our stages, so lane i releases them to block i.
     is_releaser_ = ptx::lane_index() < place.plane_size;
     const u32 barrier = operands_.empty_barrier();
@@ -24,6 +27,7 @@ class Mainloop {
   // `on_issued` runs once the tile's last MMA is under way.
   template <class Callback>
   DEVICE void warpgroup_multiply(Sums& sums, int k_blocks, Callback on_issued) {
+    input_offset_ = 0;
     UNROLL
     for (auto& block : sums) {
       UNROLL
@@ -51,6 +55,11 @@ class Mainloop {
   // A partial sum in flight across a loop's edge makes the compiler serialize every MMA, so overlap comes in runs.
   static constexpr int kOverlapRun = 4;
 
+  DEVICE void advance() {
+    operands_.advance();
+    input_offset_ += input_step_;
+  }
+
   DEVICE void release(u32 empty_barrier) const {
     if (is_releaser_) ptx::barrier_arrive_in_cluster(empty_barrier + to_peer_);
   }
@@ -59,7 +68,9 @@ class Mainloop {
     const u32 stage = operands_.stage() * Config::kStageBytes;
     const int row = index / Config::kColumnBlocks * ptx::kMmaRows;
     const int column = index % Config::kColumnBlocks * Config::kMmaColumns;
-    ptx::warpgroup_mma_block(target, rows_ + stage + row * BLOCK_K, columns_ + stage + column * BLOCK_K, add);
+    // The swizzle is a function of the address, so a fused input's rows may start at any line.
+    const ptx::MatrixDescriptor columns = columns_ + (Config::kFused ? input_offset_ : stage);
+    ptx::warpgroup_mma_block(target, rows_ + stage + row * BLOCK_K, columns + column * BLOCK_K, add);
   }
 
   DEVICE void start_partial(Partial& partial, int index) const {
@@ -91,7 +102,7 @@ class Mainloop {
       for (int index = 0; index < kPartials; ++index) {
         start_partial(partial, index);
         if (index == kPartials - 1) {
-          operands_.advance();
+          advance();
           if (k_blocks > 1) operands_.wait_full();
         }
         promote<0>(sums, partial, index, empty_barrier);
@@ -110,7 +121,7 @@ class Mainloop {
       start_partial(partials[step % 2], index);
       if (step > 0) promote<1>(sums, partials[(step - 1) % 2], (step - 1) % kPartials, previous);
       previous = operands_.empty_barrier();
-      if (index == kPartials - 1) operands_.advance();
+      if (index == kPartials - 1) advance();
     }
     promote<0>(sums, partials[(kSteps - 1) % 2], kPartials - 1, previous);
   }
@@ -122,7 +133,7 @@ class Mainloop {
     for (auto& block : sums) ptx::pin_registers(block);
     u32 previous = 0;
     ROLLED
-    for (int block = 0; block < k_blocks; ++block, operands_.advance()) {
+    for (int block = 0; block < k_blocks; ++block, advance()) {
       operands_.wait_full();
       ptx::warpgroup_fence();
       UNROLL
@@ -141,7 +152,7 @@ class Mainloop {
 
   Pipeline<MAX_STAGES> operands_;
   ptx::MatrixDescriptor rows_, columns_;
-  u32 to_peer_;
+  u32 input_step_, input_offset_, to_peer_;
   bool is_releaser_;
 };
 

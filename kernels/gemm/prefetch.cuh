@@ -19,7 +19,7 @@ DEVICE void warp_prefetch(const GemmParams& params, const ClusterPlace& place) {
   }
   if (!ptx::warp_elect()) return;
   if (params.k_blocks_per_plane > 0) {
-    ptx::tma_prefetch_map(params.a_map);
+    if constexpr (!Config::kFused) ptx::tma_prefetch_map(params.a_map);
     ptx::tma_prefetch_map(params.b_map);
     if (params.log_cluster_m ? params.n % (Config::kTileN / 2) : params.n % Config::kTileN) ptx::tma_prefetch_map(params.b_edge_map);
   }

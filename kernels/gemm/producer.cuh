@@ -56,7 +56,7 @@ class Loader {
     constexpr int kBoxRows = Operand == Shared::kB ? Config::kTileN / 2 : Config::kTileN;
     const int b_rows = min(max(params_.n - tile.n, 0), Config::kTileN);
     const TensorMap& b_map = b_rows - b_row_ < kBoxRows ? params_.b_edge_map : params_.b_map;
-    const u32 bytes = (params_.tile_rows + b_rows) * BLOCK_K;
+    const u32 bytes = ((Config::kFused ? 0 : params_.tile_rows) + b_rows) * BLOCK_K;
     ROLLED
     for (int block = 0; block < tile.k_blocks; ++block, operands_.advance()) {
       const u32 stage = first_stage_ + operands_.stage() * Config::kStageBytes;
@@ -68,8 +68,10 @@ class Loader {
           load<Operand == Shared::kB>(stage + Config::kABytes + b_row_ * BLOCK_K, b_map,
                                       {k, tile.n + b_row_, tile.group * params_.b_group_step}, params_.b_policy);
         }
-        load<Operand == Shared::kA>(stage + a_row_ * BLOCK_K, params_.a_map,
-                                    {k, tile.m + a_row_, tile.group * params_.a_group_step}, EVICT_NORMAL);
+        if constexpr (!Config::kFused) {
+          load<Operand == Shared::kA>(stage + a_row_ * BLOCK_K, params_.a_map,
+                                      {k, tile.m + a_row_, tile.group * params_.a_group_step}, EVICT_NORMAL);
+        }
       }
       if (block == release_block) ptx::let_next_kernel_start();
     }

@@ -18,6 +18,14 @@ struct ClusterPlace {
     n = (rank - first_rank) >> params.log_cluster_m;
     m = rank & ((1 << params.log_cluster_m) - 1);
   }
+
+  // The plane's share of K.
+  DEVICE int first_block(const GemmParams& params) const {
+    return plane * params.k_blocks_per_plane + min(plane, params.longer_planes);
+  }
+  DEVICE int k_blocks(const GemmParams& params) const {
+    return params.k_blocks_per_plane + (plane < params.longer_planes);
+  }
 };
 
 struct Tile {
@@ -64,8 +72,8 @@ class Scheduler {
             .n = ((across << params_.log_cluster_n) + place_.n) * Config::kTileN,
             .row_end = min(row_end, m + params_.tile_rows),
             .group = group,
-            .first_block = place_.plane * params_.k_blocks_per_plane + min(place_.plane, params_.longer_planes),
-            .k_blocks = params_.k_blocks_per_plane + (place_.plane < params_.longer_planes)};
+            .first_block = place_.first_block(params_),
+            .k_blocks = place_.k_blocks(params_)};
   }
 
   // Bands of M are swept along N, back and forth, so that concurrent tiles and the next band find operands in L2.

@@ -1,4 +1,5 @@
-// A block's shared memory: this header, then the warp buffers, then the stages. The host sizes the last two.
+// A block's shared memory: this header, the warp buffers, the stages, and a fused variant's input. The host sizes all
+// but the first.
 #pragma once
 
 #include "gemm/pipeline.cuh"
@@ -26,6 +27,7 @@ struct alignas(SWIZZLE_ROWS* BLOCK_K) Storage {
   PipelineBarriers<Config::kTeams> factor_barriers;
   PipelineBarriers<1> turn_barriers;
   u64 inbox_barriers[Config::kTileWarps];
+  u32 input_maxima[Config::kFused ? Config::kTileM * Config::kConsumerWarps : 1];
 
   // Barriers are initialized one at a time whichever lanes ask, and the first load waits for it, so four warps share
   // the work.
@@ -57,6 +59,10 @@ struct alignas(SWIZZLE_ROWS* BLOCK_K) Storage {
 
   DEVICE u32 first_stage(const GemmParams& params) {
     return ptx::shared_address(warp_buffer(params, params.warp_buffers));
+  }
+
+  DEVICE char* input(const GemmParams& params) {
+    return warp_buffer(params, params.warp_buffers) + params.stages * Config::kStageBytes;
   }
 };
 

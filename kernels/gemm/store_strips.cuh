@@ -69,7 +69,7 @@ class StripStore {
                              : row * Config::kTailColumns * 2 + chunk * kChunkBytes;
       ptx::warp_store_matrices(strip + slab * SLAB_BYTES + offset, &matrices[column / 4]);
     }
-    ptx::tma_store_fence();
+    ptx::async_proxy_fence();
     __syncwarp();
     if (ptx::warp_elect()) {
       UNROLL

@@ -38,8 +38,8 @@ DEVICE void tma_multicast(u32 target, const TensorMap& map, Box box, u32 barrier
       : "memory");
 }
 
-// Each thread that wrote the source of a store calls this before the store is issued.
-DEVICE void tma_store_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Each thread that wrote shared memory calls this before a TMA store or an MMA reads it.
+DEVICE void async_proxy_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE void tma_store(const TensorMap& map, Box box, u32 source) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"

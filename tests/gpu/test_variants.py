@@ -11,7 +11,14 @@ import fp8mm
 from fp8mm import _tuning
 
 pytestmark = pytest.mark.gpu
-every_variant = pytest.mark.parametrize("variant", _tuning.VARIANTS, ids=lambda variant: variant["name"])
+
+
+def for_variants(*, fused):
+    chosen = [variant for variant in _tuning.VARIANTS if (variant["a_format"] == "float") == fused]
+    return pytest.mark.parametrize("variant", chosen, ids=lambda variant: variant["name"])
+
+
+every_variant, every_fused_variant = for_variants(fused=False), for_variants(fused=True)
 
 FLOAT8 = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
 # Ragged against every tile, with several tiles along either side.
@@ -146,3 +153,45 @@ def test_is_exact_with_groups(variant, has_offsets):
     for candidate in unsplit(problem.candidates(variant)):
         problem.check(candidate, out_dtype="bfloat16")
         problem.check(with_few_clusters(candidate), out_dtype="float32")
+
+
+@every_variant
+def test_equals_the_reference_at_every_alignment_of_the_rows(variant):
+    for n in (3, variant["tile_n"] + 7, 2 * variant["tile_n"] - 4):
+        problem = Problem(formats_of(variant), variant["tile_m"] + 9, n, 144)
+        problem.check(with_few_clusters(unsplit(problem.candidates(variant))[0]), out_dtype="float16")
+
+
+def fused_results(variant, x, weight, **options):
+    """(Candidate, result) for every launch of the variant, and for one whose blocks each take many tiles."""
+    found = _tuning.candidates(len(x), *weight.shape, formats=formats_of(variant))
+    found = [candidate for candidate in found if candidate.variant == variant]
+    arrays = fp8mm.to_device(x), fp8mm.to_device(weight)
+    for candidate in [*found, with_few_clusters(unsplit(found)[0])]:
+        with _tuning.running(candidate):
+            yield candidate, fp8mm.linear(*arrays, 0.5, **options).numpy()
+
+
+@every_fused_variant
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16, np.float32])
+@pytest.mark.parametrize("options", [{}, {"amax_limit": 2.0}, {"input_scale": 0.004}], ids=str)
+def test_fused_quantization_equals_the_reference(variant, dtype, options):
+    rng = np.random.default_rng(0)
+    for m, k in (1, 16), (1, 8336), (2, 1024), (3, 1168), (4, 2064):
+        x = (rng.normal(0, 1, (m, k)) * rng.uniform(0.1, 9, (m, 1))).astype(dtype)
+        weight = rng.normal(0, 4, (N, k)).astype(FLOAT8["e4m3"])
+        expected = fp8mm.linear(x, weight, 0.5, accumulation="invariant", device="cpu", **options)
+        for candidate, result in fused_results(variant, x, weight, **options):
+            if candidate.choice["split_k"] == 1:
+                assert result.tobytes() == expected.tobytes(), (candidate, m, k)
+
+
+@every_fused_variant
+def test_fused_quantization_is_exact_with_any_split_of_k_and_keeps_nan_to_its_row(variant):
+    rng = np.random.default_rng(0)
+    x = rng.integers(-3, 4, (3, 11 * 128 + 16)).astype(np.float32)
+    x[:, -1], x[1, 300] = 3.5, np.inf
+    weight = rng.integers(-3, 4, (N, x.shape[1])).astype(FLOAT8["e4m3"])
+    expected = np.where(np.isinf(x), np.nan, x) @ weight.astype(np.float32).T * 0.5
+    for candidate, result in fused_results(variant, x, weight):
+        np.testing.assert_array_equal(result, expected, str(candidate))

@@ -42,6 +42,8 @@ def test_every_candidate_covers_the_problem_and_fits_the_gpu(sm_count):
             assert 0 <= choice["cluster_tiles_m"] * along_m * variant["tile_m"] - m < along_m * variant["tile_m"]
             assert 0 <= choice["cluster_tiles_n"] * along_n * variant["tile_n"] - n < along_n * variant["tile_n"]
             assert 0 < choice["clusters"] * along_m * along_n * split <= sm_count * choice["blocks_per_sm"]
+            tiles_m = choice["cluster_tiles_m"] * along_m
+            assert m <= tiles_m * choice["tile_rows"] <= tiles_m * variant["tile_m"]
             assert split == 1 or choice["clusters"] == choice["cluster_tiles_m"] * choice["cluster_tiles_n"]
             assert choice["warp_buffer_bytes"] >= (split - 1) * variant["warp_sum_bytes"]
             buffers = choice["warp_buffers"] * choice["warp_buffer_bytes"]
@@ -49,7 +51,7 @@ def test_every_candidate_covers_the_problem_and_fits_the_gpu(sm_count):
             assert used * choice["blocks_per_sm"] <= SHARED_BYTES
 
 
-@pytest.mark.parametrize("formats", list(itertools.product(_tuning.FORMATS, repeat=2)))
+@pytest.mark.parametrize("formats", list(itertools.product(("e4m3", "e5m2"), repeat=2)))
 def test_accumulation_modes_get_only_kernels_that_keep_their_promise(formats):
     for shape, accumulation in itertools.product(random_shapes(10), ("accurate", "invariant")):
         found = _tuning.candidates(*shape, formats=formats, accumulation=accumulation, hardware=hardware())
@@ -92,3 +94,12 @@ def test_a_call_launches_the_best_of_all_candidates_though_its_search_stops_earl
             (each.variant["name"], np.prod(each.cluster)) for each in best
         ]
         assert launch.dependent
+
+
+@with_stand_in()
+def test_linear_is_one_launch_only_for_a_few_short_aligned_rows():
+    # A K of 4100 also makes the weight be repacked.
+    for m, k, launches in (1, 4096, 1), (2, 1024, 1), (9, 128, 2), (1, 2**17, 2), (1, 4100, 3):
+        weight = fp8mm.to_device(np.zeros((16, k), E4M3))
+        fp8mm.linear(fp8mm.to_device(np.zeros((m, k), np.float16)), weight, 1.0)
+        assert len(StandIn().take_launches()) == launches, (m, k)

@@ -40,6 +40,15 @@ def run_variant(variant):
         assert (result.numpy() == np.array(k + 1.0).astype(result.dtype)).all(), candidate
 
 
+def run_fused_variant(variant):
+    m, n, k = 3, 2 * variant["tile_n"] + 8, 3 * 128 + 16
+    for candidate in _tuning.candidates(m, n, k, formats=("float", "e4m3")):
+        if candidate.variant == variant and candidate.choice["blocks_per_sm"] == 1:
+            with _tuning.running(candidate):
+                result = fp8mm.linear(ones((m, k), np.float16), ones((n, k), FLOAT8["e4m3"]), ones(n))
+            assert (result.numpy() == k).all(), candidate
+
+
 def run_groups():
     for m in (160, 1500):
         a, b = ones((m, 144), FLOAT8["e4m3"]), ones((5, 144, 136), FLOAT8["e4m3"])
@@ -65,7 +74,7 @@ def run_quantization():
 
 if __name__ == "__main__":
     for each in _tuning.VARIANTS:
-        run_variant(each)
+        (run_fused_variant if each["a_format"] == "float" else run_variant)(each)
     run_groups()
     run_layouts()
     run_quantization()
