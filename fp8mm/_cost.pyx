@@ -31,7 +31,7 @@ cdef struct Rates:
     double weight_traffic, shared_weight_traffic, activation_traffic, result_traffic
     double idle_sms, uneven_sms, uneven_sm_pairs, first_traffic
     # One tile.
-    double epilogue_per_area, skinny_epilogue_per_area, pingpong_epilogue_per_area
+    double tile_latency, epilogue_per_area, skinny_epilogue_per_area, pingpong_epilogue_per_area
     # One launch.
     double launch, skinny_launch, late_start, backlog_per_row, drain_per_area
     double shared_a, shared_b, split, split_per_area, split_per_inbox_kb
@@ -96,7 +96,8 @@ cdef inline void cost_memory(const Hardware* hardware, const GemmShape* shape, V
 cdef void cost_variant(const Hardware* hardware, const GemmShape* shape, int index, VariantCost* cost) noexcept nogil:
     cdef const Variant* variant = &variants[index]
     cost.matrices = -shape.groups * expm1(-<double>shape.m / shape.groups) if shape.has_offsets else shape.groups
-    cost.a_rows = min(shape.m, variant.tile_m) if shape.has_offsets else <double>shape.m / ceil_div(shape.m, variant.tile_m)
+    cdef int tiles_down = ceil_div(shape.m, variant.tile_m)
+    cost.a_rows = min(shape.m, variant.tile_m) if shape.has_offsets else <double>shape.m / tiles_down
     cost_mainloop(variant, corrections[index], cost)
     cost_memory(hardware, shape, cost)
     cost.launch = rates.skinny_launch if variant.schedule == SKINNY else rates.launch
@@ -107,7 +108,7 @@ cdef void cost_variant(const Hardware* hardware, const GemmShape* shape, int ind
     )
 
     # The work spread perfectly, with deep pipelines and clusters that cost nothing.
-    cdef double tiles_m = row_tiles(shape, ceil_div(shape.m, variant.tile_m), variant.tile_m, cost.matrices)
+    cdef double tiles_m = row_tiles(shape, tiles_down, variant.tile_m, cost.matrices)
     cdef double tiles_per_sm = tiles_m * ceil_div(shape.n, variant.tile_n) / hardware.sm_count
     cdef double steps8 = eighth_power(tiles_per_sm * ceil_div(shape.k, BLOCK_K))
     cdef double memory8 = eighth_power(min(cost.memory[0], cost.memory[1]))
@@ -124,13 +125,15 @@ cdef struct Spread:
     double rounds, k_blocks  # of the busiest SM, and of one block
     double b_rows  # that a block loads itself
     bint rereads_weights
+    bint is_uniform  # the tiles are known, and blocks move in step
 
 
 cdef inline Spread spread_of(
     const Hardware* hardware, const GemmShape* shape, const VariantCost* cost, const Choice* choice
 ) noexcept nogil:
     cdef const Variant* variant = &variants[choice.variant]
-    cdef double tiles_m = row_tiles(shape, choice.cluster_tiles_m, variant.tile_m << choice.log_cluster_m, cost.matrices)
+    cdef int cluster_rows = variant.tile_m << choice.log_cluster_m
+    cdef double tiles_m = row_tiles(shape, choice.cluster_tiles_m, cluster_rows, cost.matrices)
     cdef double tiles = tiles_m * choice.cluster_tiles_n
     cdef double load = tiles / hardware.typical_clusters_at_once[cluster_size(choice)]
     return Spread(
@@ -140,12 +143,14 @@ cdef inline Spread spread_of(
         k_blocks=ceil(shape.k / <double>(BLOCK_K * choice.split_k)),
         b_rows=variant.tile_n >> choice.log_cluster_m,
         rereads_weights=tiles_m > cost.matrices,
+        is_uniform=not shape.has_offsets,
     )
 
 
 cdef inline double l2_microseconds(const Choice* choice, const Spread* spread, double a_rows) noexcept nogil:
     """For one block of K. Blocks that ask for the same lines at the same time do not all pay alike."""
-    cdef double microseconds = rates.l2_per_a_row * a_rows + rates.l2_per_b_row * spread.b_rows
+    cdef double per_a_row = rates.l2_per_a_row if spread.is_uniform else rates.l2_per_b_row
+    cdef double microseconds = per_a_row * a_rows + rates.l2_per_b_row * spread.b_rows
     if choice.log_cluster_n and spread.rereads_weights:
         microseconds += rates.l2_per_raced_b_row * spread.b_rows
     if choice.split_k > 1 and cluster_size(choice) == choice.split_k:
@@ -164,6 +169,7 @@ cdef inline double limit_microseconds(
     cdef double blocks_per_sm = spread.blocks / hardware.sm_count
     return eighth_root(
         eighth_power(spread.rounds * spread.k_blocks) * (cost.busy8 + waits8)
+        + eighth_power(spread.rounds * rates.tile_latency * (0.5 if choice.blocks_per_sm > 1 else 1))
         + eighth_power(cost.memory[spread.rereads_weights] * (1 + rates.idle_sms * max(0.0, 1 - blocks_per_sm)))
         + eighth_power(blocks_per_sm * spread.k_blocks) * (
             eighth_power(l2_microseconds(choice, spread, a_rows))

@@ -27,8 +27,7 @@ from fp8mm._tensor cimport PITCH_BYTES, element_count, make_dense, swap_axes
 from fp8mm._plan import Plan
 
 cdef enum:
-    MOST_FUSED_ROWS = 8
-    MOST_FUSED_ELEMENTS = 1 << 16
+    MOST_FUSED_K = 8192
 
 cdef const char* UNEVEN_ROWS = "its rows are not evenly spaced"
 
@@ -38,13 +37,11 @@ cdef inline bint quantizes(const GemmProblem* problem) noexcept nogil:
 
 
 cdef bint is_worth_fusing(const GemmProblem* problem) noexcept nogil:
-    """Every block repeats the quantization, which beats a kernel of its own only for a few short rows."""
+    """Every block repeats the quantization. That beats a kernel of its own only for a single row that is not long."""
     cdef const Tensor* x = &problem.a
-    cdef int64_t pitch
     return (
-        row_count(x) <= MOST_FUSED_ROWS and 0 < element_count(x) <= MOST_FUSED_ELEMENTS and problem.b.dtype == E4M3
-        and merge_axes(x, 0, x.rank - 1, &pitch) and has_aligned_rows(x, PITCH_BYTES)
-        and row_length(x) * element_bytes(x.dtype) % PITCH_BYTES == 0
+        row_count(x) == 1 and row_length(x) <= MOST_FUSED_K and problem.b.dtype == E4M3
+        and has_aligned_rows(x, PITCH_BYTES) and row_length(x) * element_bytes(x.dtype) % PITCH_BYTES == 0
     )
 
 

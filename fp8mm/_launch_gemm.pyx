@@ -22,9 +22,10 @@ from fp8mm._params cimport (
     FactorParams,
     GemmParams,
     InputParams,
+    OperandMaps,
     TensorMap,
 )
-from fp8mm._problem cimport BATCHED, FLOAT32, GROUPED, NO_ACTIVATION, Factor, element_bytes
+from fp8mm._problem cimport BATCHED, FLOAT32, GROUPED, NO_ACTIVATION, Factor, InputScaling, element_bytes
 from fp8mm._rows cimport (
     constant_factor,
     has_aligned_rows,
@@ -108,24 +109,30 @@ cdef Status encode_map(
     return status_of(code, "cuTensorMapEncodeTiled")
 
 
+cdef Status encode_operand(OperandMaps* maps, const Tensor* tensor, const Matrices* matrices, int rows) noexcept nogil:
+    cdef Status status = encode_map(&maps.whole, tensor, matrices, BLOCK_K, rows)
+    if status.code or matrices.rows % rows == 0:
+        maps.edge = maps.whole  # unused, but it is prefetched
+        return status
+    return encode_map(&maps.edge, tensor, matrices, BLOCK_K, matrices.rows % rows)
+
+
 cdef Status set_operands(GemmParams* params, const GemmProblem* problem, const Choice* choice) noexcept nogil:
     cdef const Variant* variant = &variants[choice.variant]
     cdef Matrices a, b
     find_matrices(&problem.a, problem.grouping == BATCHED, &a)
     find_matrices(&problem.b, 1, &b)
     params.a_group_step, params.b_group_step = a.matrix_stride != 0, b.matrix_stride != 0
-    cdef int box_rows = variant.tile_n >> choice.log_cluster_m, edge_rows = b.rows % box_rows
-    cdef Status status = encode_map(&params.b_map, &problem.b, &b, BLOCK_K, box_rows)
-    if variant.a_format == FLOAT32:
-        params.input = InputParams(
-            problem.a.data, a.row_stride, row_length(&problem.a), problem.input_scaling.is_static,
-            problem.input_scaling.amax_limit, problem.a.dtype,
-        )
-    elif not status.code:
-        status = encode_map(&params.a_map, &problem.a, &a, BLOCK_K, choice.tile_rows >> choice.log_cluster_n)
-    if status.code or not edge_rows:
+    cdef Status status = encode_operand(&params.b_maps, &problem.b, &b, variant.tile_n >> choice.log_cluster_m)
+    if status.code:
         return status
-    return encode_map(&params.b_edge_map, &problem.b, &b, BLOCK_K, edge_rows)
+    if variant.a_format != FLOAT32:
+        return encode_operand(&params.a_maps, &problem.a, &a, choice.tile_rows >> choice.log_cluster_n)
+    cdef const InputScaling* scaling = &problem.input_scaling
+    params.input = InputParams(
+        problem.a.data, row_length(&problem.a), scaling.is_static, scaling.amax_limit, problem.a.dtype
+    )
+    return status
 
 
 cdef Status set_result(GemmParams* params, const GemmProblem* problem, const Choice* choice) noexcept nogil:

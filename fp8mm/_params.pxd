@@ -38,14 +38,17 @@ cdef extern from "params.h":
 
     ctypedef struct InputParams:
         const char* x
-        long long pitch
         int k, is_static
         float amax_limit
         DType dtype
 
+    ctypedef struct OperandMaps:
+        TensorMap whole, edge
+
     ctypedef struct GemmParams:
         InputParams input
-        TensorMap a_map, b_map, out_map, out_tail_map, b_edge_map
+        OperandMaps a_maps, b_maps
+        TensorMap out_map, out_tail_map
         int m, n, groups, tile_rows, k_blocks_per_plane, longer_planes
         int cluster_tiles_m, cluster_tiles_n, band, clusters
         unsigned cluster_tiles, quick_tiles, band_reciprocal

@@ -63,7 +63,7 @@ cdef inline int64_t most_cluster_tiles(const GemmShape* shape, const Choice* cho
 
 
 cdef int even_tile_rows(const GemmShape* shape, const Choice* choice) noexcept nogil:
-    """Deals the rows out evenly, so that few lie past the edge of a."""
+    """Deals the rows out evenly, so that no block loads many more than another."""
     cdef const Variant* variant = &variants[choice.variant]
     cdef int tiles = choice.cluster_tiles_m << choice.log_cluster_m
     if tiles == 1 and choice.log_cluster_n == 0:
@@ -90,7 +90,9 @@ cdef Choice completed(const Hardware* hardware, const GemmShape* shape, Choice c
     choice.tile_rows = even_tile_rows(shape, &choice)
     choice.band = min(choice.cluster_tiles_m, BAND_ROWS // (variants[choice.variant].tile_m << choice.log_cluster_m))
     choice.prefetch_blocks = prefetch_depth(shape, &choice)
-    choice.b_policy = EVICT_FIRST if choice.cluster_tiles_m == 1 else EVICT_NORMAL
+    cdef int rows = shape.m // shape.groups if shape.has_offsets else shape.m
+    cdef bint reads_b_once = rows <= variants[choice.variant].tile_m << choice.log_cluster_m
+    choice.b_policy = EVICT_FIRST if reads_b_once else EVICT_NORMAL
     return choice
 
 
@@ -106,8 +108,8 @@ cdef void weigh(Search* search, const Choice* choice) noexcept nogil:
 
 
 cdef inline int fused_input_bytes(const GemmShape* shape, int split) noexcept nogil:
-    """The last MMA reads a whole group of lines, whatever M is."""
-    return (ceil_div(shape.k, BLOCK_K * split) * shape.m + SWIZZLE_ROWS) * BLOCK_K
+    """The last MMA reads a whole group of lines."""
+    return (ceil_div(shape.k, BLOCK_K * split) + SWIZZLE_ROWS) * BLOCK_K
 
 
 cdef void try_splits(Search* search, Choice* choice) noexcept nogil:

@@ -39,22 +39,27 @@ typedef struct {
 
 typedef enum { TMA_STORE, SHIFTED_STORE, PACKED_STORE, MASKED_STORE } Store;
 
-// The rows that a fused variant quantizes. They start and end on 16-byte boundaries. A static scale is scale_a.
+// The row that a fused variant quantizes. It starts and ends on 16-byte boundaries. A static scale is scale_a.
 typedef struct {
   const char* x;
-  long long pitch;  // in bytes
   int k, is_static;
   float amax_limit;
   DType dtype;
 } InputParams;
 
+// TMA takes four times as long over a row that lies outside an operand, so none is asked for: the edge's box is what
+// remains after the whole boxes. Stale rows take their place in a stage, and feed only sums that are never stored.
+typedef struct {
+  TensorMap whole, edge;
+} OperandMaps;
+
 typedef struct {
   union {
-    TensorMap a_map;
+    OperandMaps a_maps;
     InputParams input;
   };
-  TensorMap b_map, out_map, out_tail_map;
-  TensorMap b_edge_map;  // its box is what remains of N after the whole boxes of b_map
+  OperandMaps b_maps;
+  TensorMap out_map, out_tail_map;
 
   int m, n, groups;
   int tile_rows;                          // of a, at most the variant's
@@ -128,9 +133,9 @@ typedef struct {
 } WalkParams;
 
 FP8MM_ASSERT(sizeof(FactorParams) == 32);
-FP8MM_ASSERT(sizeof(GemmParams) == 896);
+FP8MM_ASSERT(sizeof(GemmParams) == 1024);
 FP8MM_ASSERT(sizeof(QuantizeParams) == 104);
 FP8MM_ASSERT(sizeof(WalkParams) == 328);
 #ifndef __CUDACC_RTC__
-FP8MM_ASSERT(offsetof(GemmParams, out_tail_map) == 384 && offsetof(GemmParams, m) == 640);
+FP8MM_ASSERT(offsetof(GemmParams, out_tail_map) == 640 && offsetof(GemmParams, m) == 768);
 #endif

@@ -19,7 +19,7 @@ class Variant:
     mma_columns: int
     blocks_per_sm: int
     a_format: Format | Literal["float"] = "e4m3"
-    """With "float" the variant is fused: it quantizes a few rows to e4m3 itself."""
+    """With "float" the variant is fused: it quantizes a single row to e4m3 itself."""
     b_format: Format = "e4m3"
 
     @property
@@ -48,7 +48,7 @@ def skinny(tile_m: int, tile_n: int, summation: Summation = "promoted") -> Varia
 
 # Each is the fastest on some shapes. A variant that never wins only slows the planner and the build.
 E4M3_VARIANTS = [
-    *(skinny(tile_m, 64, "overlapped") for tile_m in (8, 16, 32, 48, 64)),
+    *(skinny(tile_m, 64, "overlapped") for tile_m in (16, 32, 48, 64)),
     skinny(96, 64),
     *(skinny(tile_m, 128, "overlapped") for tile_m in (8, 16)),
     skinny(32, 128),
@@ -74,5 +74,5 @@ MIXED_FORMATS: list[tuple[Format, Format]] = [("e5m2", "e4m3"), ("e4m3", "e5m2")
 VARIANTS = [
     *E4M3_VARIANTS,
     *(replace(shape, a_format=a, b_format=b) for a, b in MIXED_FORMATS for shape in MIXED_SHAPES),
-    *(replace(skinny(8, tile_n, "overlapped"), a_format="float") for tile_n in (64, 128)),
+    replace(skinny(8, 128, "overlapped"), a_format="float"),
 ]

@@ -16,8 +16,7 @@ class Mainloop {
         rows_(storage.first_stage(params) + kRowsOffset + Config::first_row(tile_warp) * BLOCK_K),
         columns_(Config::kFused
                      ? ptx::shared_address(storage.input(params))
-                     : storage.first_stage(params) + kColumnsOffset + Config::first_column(tile_warp) * BLOCK_K),
-        input_step_(params.m * BLOCK_K) {
+                     : storage.first_stage(params) + kColumnsOffset + Config::first_column(tile_warp) * BLOCK_K) {
     // Every block of the plane writes into our stages, so lane i releases them to block i.
     is_releaser_ = ptx::lane_index() < place.plane_size;
     const u32 barrier = operands_.empty_barrier();
@@ -57,7 +56,7 @@ class Mainloop {
 
   DEVICE void advance() {
     operands_.advance();
-    input_offset_ += input_step_;
+    input_offset_ += BLOCK_K;
   }
 
   DEVICE void release(u32 empty_barrier) const {
@@ -68,7 +67,8 @@ class Mainloop {
     const u32 stage = operands_.stage() * Config::kStageBytes;
     const int row = index / Config::kColumnBlocks * ptx::kMmaRows;
     const int column = index % Config::kColumnBlocks * Config::kMmaColumns;
-    // The swizzle is a function of the address, so a fused input's rows may start at any line.
+    // The swizzle is a function of the address, so a fused input may start at any line. The seven lines after it fill
+    // columns that are never stored.
     const ptx::MatrixDescriptor columns = columns_ + (Config::kFused ? input_offset_ : stage);
     ptx::warpgroup_mma_block(target, rows_ + stage + row * BLOCK_K, columns + column * BLOCK_K, add);
   }
@@ -152,7 +152,7 @@ class Mainloop {
 
   Pipeline<MAX_STAGES> operands_;
   ptx::MatrixDescriptor rows_, columns_;
-  u32 input_step_, input_offset_, to_peer_;
+  u32 input_offset_, to_peer_;
   bool is_releaser_;
 };
 

@@ -21,8 +21,7 @@ class Loader {
       : params_(params),
         operands_(storage.operand_barriers, params.stages),
         first_stage_(storage.first_stage(params)),
-        a_row_(place.n * (params.tile_rows / 2)),
-        b_row_(place.m * (Config::kTileN / 2)),
+        half_(place.m + place.n),
         pair_(0b11 << place.first_rank) {}
 
   DEVICE void warp_load(const Tile& tile, int release_block) {
@@ -41,37 +40,39 @@ class Loader {
   }
 
  private:
+  // Loads this block's box of a tile that has `rows` rows inside the operand. The box starts at row `first` of the
+  // tile.
   template <bool IsShared>
-  DEVICE void load(u32 target, const TensorMap& map, ptx::Box box, u64 policy) const {
+  DEVICE void load(u32 tile_address, const OperandMaps& maps, ptx::Box tile, int rows, int first, int box_rows,
+                   u64 policy) const {
+    if (rows <= first) return;
+    const TensorMap& map = rows - first < box_rows ? maps.edge : maps.whole;
+    const ptx::Box box{tile.column, tile.row + first, tile.group};
     if constexpr (IsShared) {
-      ptx::tma_multicast(target, map, box, operands_.full_barrier(), pair_, policy);
+      ptx::tma_multicast(tile_address + first * BLOCK_K, map, box, operands_.full_barrier(), pair_, policy);
     } else {
-      ptx::tma_load(target, map, box, operands_.full_barrier(), policy);
+      ptx::tma_load(tile_address + first * BLOCK_K, map, box, operands_.full_barrier(), policy);
     }
   }
 
   template <Shared Operand>
   DEVICE void load_blocks(const Tile& tile, int release_block) {
-    // TMA takes four times as long over a row that lies outside b, so none is asked for. Stale rows take their place.
-    constexpr int kBoxRows = Operand == Shared::kB ? Config::kTileN / 2 : Config::kTileN;
+    constexpr bool kSharesA = Operand == Shared::kA, kSharesB = Operand == Shared::kB;
+    // Groups start at any row, so no one box would fit their ends.
+    const int a_rows = Config::kFused ? 0 : params_.offsets ? params_.tile_rows : max(tile.row_end - tile.m, 0);
     const int b_rows = min(max(params_.n - tile.n, 0), Config::kTileN);
-    const TensorMap& b_map = b_rows - b_row_ < kBoxRows ? params_.b_edge_map : params_.b_map;
-    const u32 bytes = ((Config::kFused ? 0 : params_.tile_rows) + b_rows) * BLOCK_K;
+    const int a_box = params_.tile_rows >> kSharesA, b_box = Config::kTileN >> kSharesB;
     ROLLED
     for (int block = 0; block < tile.k_blocks; ++block, operands_.advance()) {
       const u32 stage = first_stage_ + operands_.stage() * Config::kStageBytes;
       const int k = (tile.first_block + block) * BLOCK_K;
       operands_.wait_empty();
       if (ptx::warp_elect()) {
-        ptx::barrier_arrive_expecting(operands_.full_barrier(), bytes);
-        if (b_rows > b_row_) {
-          load<Operand == Shared::kB>(stage + Config::kABytes + b_row_ * BLOCK_K, b_map,
-                                      {k, tile.n + b_row_, tile.group * params_.b_group_step}, params_.b_policy);
-        }
-        if constexpr (!Config::kFused) {
-          load<Operand == Shared::kA>(stage + a_row_ * BLOCK_K, params_.a_map,
-                                      {k, tile.m + a_row_, tile.group * params_.a_group_step}, EVICT_NORMAL);
-        }
+        ptx::barrier_arrive_expecting(operands_.full_barrier(), (a_rows + b_rows) * BLOCK_K);
+        load<kSharesB>(stage + Config::kABytes, params_.b_maps, {k, tile.n, tile.group * params_.b_group_step}, b_rows,
+                       kSharesB ? half_ * b_box : 0, b_box, params_.b_policy);
+        load<kSharesA>(stage, params_.a_maps, {k, tile.m, tile.group * params_.a_group_step}, a_rows,
+                       kSharesA ? half_ * a_box : 0, a_box, EVICT_NORMAL);
       }
       if (block == release_block) ptx::let_next_kernel_start();
     }
@@ -80,7 +81,7 @@ class Loader {
   const GemmParams& params_;
   Pipeline<MAX_STAGES> operands_;
   const u32 first_stage_;
-  const int a_row_, b_row_;  // where this block's half of a shared tile starts
+  const int half_;  // of a shared tile, that this block loads
   const u16 pair_;
 };
 

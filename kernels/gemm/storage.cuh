@@ -27,7 +27,7 @@ struct alignas(SWIZZLE_ROWS* BLOCK_K) Storage {
   PipelineBarriers<Config::kTeams> factor_barriers;
   PipelineBarriers<1> turn_barriers;
   u64 inbox_barriers[Config::kTileWarps];
-  u32 input_maxima[Config::kFused ? Config::kTileM * Config::kConsumerWarps : 1];
+  u32 input_maxima[Config::kConsumerWarps];  // of a fused variant
 
   // Barriers are initialized one at a time whichever lanes ask, and the first load waits for it, so four warps share
   // the work.

@@ -64,7 +64,8 @@ class MaskedStore {
     constexpr int kStep = 32 / kStagedN, kBatch = kColumns < 16 || sizeof(Sums) > 512 ? 4 : 8;
     const int n = ptx::lane_index() % kStagedN, first_m = ptx::lane_index() / kStagedN;
     // Adding minus zero changes no value, not even a zero's sign.
-    const float scale_b = part_.factors.scale_b[slab_n + n], bias = params_.has_bias ? part_.factors.bias[slab_n + n] : -0.0f;
+    const float scale_b = part_.factors.scale_b[slab_n + n],
+                bias = params_.has_bias ? part_.factors.bias[slab_n + n] : -0.0f;
     char* address = part_.out_address(part_.tile.m + slab_m + first_m, part_.tile.n + slab_n + n);
     ROLLED
     for (int m = first_m; m < count_m; m += kBatch * kStep) {

@@ -100,8 +100,8 @@ class StripStore {
     const int rows = part_.tile.row_end - m, columns = min(Columns, params_.n - n);
     char* address = part_.out_address(m + half, n);
     // Rows that are eight apart are aligned alike, and swizzled alike.
-    _Pragma("unroll 2")
-    for (u32 row = half; row < SWIZZLE_ROWS + half; row += 2, address += 2 * params_.out_row_stride) {
+    _Pragma("unroll 2") for (u32 row = half; row < SWIZZLE_ROWS + half;
+                             row += 2, address += 2 * params_.out_row_stride) {
       const int head = -static_cast<u32>(reinterpret_cast<u64>(address)) % kChunkBytes / 2;
       const int first = head + chunk * kChunkColumns;
       UNROLL
@@ -115,8 +115,7 @@ class StripStore {
 
     // What is left of a row: up to seven values before its first whole chunk, and as many after its last.
     address = part_.out_address(m + half, n);
-    _Pragma("unroll 4")
-    for (int row = half; row < SLAB_ROWS + half; row += 2, address += 2 * params_.out_row_stride) {
+    _Pragma("unroll 4") for (int row = half; row < SLAB_ROWS + half; row += 2, address += 2 * params_.out_row_stride) {
       const int head = -static_cast<u32>(reinterpret_cast<u64>(address)) % kChunkBytes / 2;
       const int tail = head + max(columns - head, 0) / kChunkColumns * kChunkColumns;
       const u32 column = chunk < head ? chunk : tail + chunk - head;

@@ -85,7 +85,7 @@ def test_the_cuda_handlers_launch_where_xla_says_without_the_gil_or_memory_of_th
         (lambda: fp8mm.jax.matmul(**exact_problem(3, 5, 7)), ["repack", "repack", "gemm"]),
         (lambda: fp8mm.jax.grouped_matmul(a, experts, 1.0, 1.0, offsets), ["gemm"]),
         (lambda: fp8mm.jax.linear(x[:1], a, 1.0), ["gemm"]),
-        (lambda: fp8mm.jax.linear(np.tile(x, (2, 1)), a, 1.0), ["quantize", "gemm"]),
+        (lambda: fp8mm.jax.linear(x, a, 1.0), ["quantize", "gemm"]),
         (lambda: fp8mm.jax.quantize(x, axis=0), ["quantize"]),
         (lambda: fp8mm.jax.quantize(x, axis=None), ["quantize"] * 3),
     ]

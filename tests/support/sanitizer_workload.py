@@ -41,7 +41,7 @@ def run_variant(variant):
 
 
 def run_fused_variant(variant):
-    m, n, k = 3, 2 * variant["tile_n"] + 8, 3 * 128 + 16
+    m, n, k = 1, 2 * variant["tile_n"] + 8, 3 * 128 + 16
     for candidate in _tuning.candidates(m, n, k, formats=("float", "e4m3")):
         if candidate.variant == variant and candidate.choice["blocks_per_sm"] == 1:
             with _tuning.running(candidate):
