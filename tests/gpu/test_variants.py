@@ -3,9 +3,9 @@
 import dataclasses
 import functools
 
-import ml_dtypes
 import numpy as np
 import pytest
+from support.products import BFLOAT16, FLOAT8
 
 import fp8mm
 from fp8mm import _tuning
@@ -15,12 +15,12 @@ pytestmark = pytest.mark.gpu
 
 def for_variants(*, fused):
     chosen = [variant for variant in _tuning.VARIANTS if (variant["a_format"] == "float") == fused]
+    assert chosen
     return pytest.mark.parametrize("variant", chosen, ids=lambda variant: variant["name"])
 
 
 every_variant, every_fused_variant = for_variants(fused=False), for_variants(fused=True)
 
-FLOAT8 = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
 # Ragged against every tile, with several tiles along either side.
 M, N, K = 531, 600, 5 * 128 + 48
 OFFSETS = [0, 1, 1, 18, 275, 275, 500]
@@ -54,7 +54,7 @@ class Problem:
             "a": draw((*per_a, self.m, self.k)).astype(FLOAT8[self.formats[0]]),
             "b": draw((*per_b, self.n, self.k)).astype(FLOAT8[self.formats[1]]).swapaxes(-1, -2),
             "scale_a": rng.uniform(-1, 1, (*per_a, self.m)).astype(np.float32),
-            "scale_b": rng.uniform(-1, 1, (*per_b, self.n)).astype(ml_dtypes.bfloat16),
+            "scale_b": rng.uniform(-1, 1, (*per_b, self.n)).astype(BFLOAT16),
             "bias": rng.normal(0, 20, (*per_b, self.n)).astype(np.float16),
         }
         return arguments | ({"offsets": np.array(OFFSETS, np.int32)} if self.has_offsets else {})
@@ -173,7 +173,7 @@ def fused_results(variant, x, weight, **options):
 
 
 @every_fused_variant
-@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16, np.float32])
+@pytest.mark.parametrize("dtype", [BFLOAT16, np.float16, np.float32])
 @pytest.mark.parametrize("options", [{}, {"amax_limit": 2.0}, {"input_scale": 0.004}], ids=str)
 def test_fused_quantization_equals_the_reference(variant, dtype, options):
     rng = np.random.default_rng(0)

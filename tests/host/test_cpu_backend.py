@@ -6,12 +6,11 @@ import tracemalloc
 import ml_dtypes
 import numpy as np
 import pytest
+from support.products import BFLOAT16, E4M3, E5M2
 
 import fp8mm
 from fp8mm import _cpu
 from fp8mm._cpu.quantization import quantize_static
-
-E4M3, E5M2, BFLOAT16 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.bfloat16
 
 
 def multiply(a, b, scale_a=1.0, scale_b=1.0, bias=None, *, dtype=np.float32, activation=None, accumulation="accurate"):

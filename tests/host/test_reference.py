@@ -8,12 +8,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support import record_special_values as recorder
+from support.products import BFLOAT16, E4M3, E5M2
 from support.stand_in import with_stand_in
 
 import fp8mm
 from fp8mm import reference
 
-E4M3, E5M2, BFLOAT16 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.bfloat16
 NAN_BITS = 0x7FFFFFFF
 
 # cuBLASLt's float32 `a @ w.T` on an H200. A case's name ends in a's format; w is e4m3.

@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 
 E4M3, E5M2, BFLOAT16 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.bfloat16
+FLOAT8 = {"e4m3": E4M3, "e5m2": E5M2}
 
 # The tensor cores keep 14 bits of a running sum and truncate the rest, four times in each 128 of K, and they truncate
 # every product on that grid too. All-positive data, the worst seen, loses 2**-10.8 of its sum on average.
