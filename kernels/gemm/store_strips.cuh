@@ -99,28 +99,23 @@ class StripStore {
 
     const int rows = part_.tile.row_end - m, columns = min(Columns, params_.n - n);
     char* address = part_.out_address(m + half, n);
-    // Rows that are eight apart are aligned alike, and swizzled alike.
-    _Pragma("unroll 2") for (u32 row = half; row < SWIZZLE_ROWS + half;
-                             row += 2, address += 2 * params_.out_row_stride) {
-      const int head = -static_cast<u32>(reinterpret_cast<u64>(address)) % kChunkBytes / 2;
+    UNROLL
+    for (int top = 0; top < SWIZZLE_ROWS; top += 2, address += 2 * params_.out_row_stride) {
+      const int row = top + half, head = -static_cast<u32>(reinterpret_cast<u64>(address)) % kChunkBytes / 2;
       const int first = head + chunk * kChunkColumns;
+      // Up to seven values come before a row's first whole chunk, and as many after its last. Each lane takes one.
+      const int edge = chunk + (chunk < head ? 0 : max(columns - head, 0) & -kChunkColumns);
+      // Rows that are eight apart are aligned alike, and swizzled alike.
       UNROLL
       for (int below = 0; below < SLAB_ROWS; below += SWIZZLE_ROWS) {
-        const uint4 low = *reinterpret_cast<const uint4*>(staged_chunk(row, chunk) + below * STRIP_COLUMNS * 2);
-        const uint4 high = *reinterpret_cast<const uint4*>(staged_chunk(row, chunk + 1) + below * STRIP_COLUMNS * 2);
-        ptx::store_if(int(row) + below < rows && first + kChunkColumns <= columns,
-                      address + below * params_.out_row_stride + 2 * first, shifted(low, high, head));
+        const auto staged = [&](u32 index) { return staged_chunk(row, index) + below * STRIP_COLUMNS * 2; };
+        const uint4 whole = shifted(*reinterpret_cast<const uint4*>(staged(chunk)),
+                                    *reinterpret_cast<const uint4*>(staged(chunk + 1)), head);
+        const u16 single = reinterpret_cast<const u16*>(staged(u32(edge) / kChunkColumns))[edge & kChunkColumns - 1];
+        char* const start = address + below * params_.out_row_stride;
+        ptx::store_if(row + below < rows && first + kChunkColumns <= columns, start + 2 * first, whole);
+        ptx::store_if(row + below < rows && edge < columns, start + 2 * edge, single);
       }
-    }
-
-    // What is left of a row: up to seven values before its first whole chunk, and as many after its last.
-    address = part_.out_address(m + half, n);
-    _Pragma("unroll 4") for (int row = half; row < SLAB_ROWS + half; row += 2, address += 2 * params_.out_row_stride) {
-      const int head = -static_cast<u32>(reinterpret_cast<u64>(address)) % kChunkBytes / 2;
-      const int tail = head + max(columns - head, 0) / kChunkColumns * kChunkColumns;
-      const u32 column = chunk < head ? chunk : tail + chunk - head;
-      const u16 value = reinterpret_cast<const u16*>(staged_chunk(row, column / kChunkColumns))[column % kChunkColumns];
-      ptx::store_if(row < rows && int(column) < columns, address + 2 * column, value);
     }
   }
 
