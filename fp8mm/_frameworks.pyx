@@ -26,6 +26,7 @@ from fp8mm._views cimport (
     view_layout,
 )
 
+import contextlib
 import sys
 import warnings
 
@@ -210,7 +211,8 @@ cdef class Torch(Framework):
     cdef object torch
     cdef list dtypes  # by DType
     cdef object plain_type, is_grad_enabled, is_neg, data_ptr, increment_versions  # looked up once
-    cdef object empty_on_current_gpu, current_gpu  # None where PyTorch lacks them
+    cdef object empty_on_current_gpu  # None where PyTorch lacks it
+    cdef object current_gpu
     cdef dict forward_ad  # the module's names, which are quicker to read from here
     cdef dl.DLExchangeApi* api  # NULL before PyTorch 2.10
 
@@ -223,8 +225,9 @@ cdef class Torch(Framework):
         self.plain_type = torch.Tensor
         self.is_neg, self.data_ptr = torch.Tensor.is_neg, torch.Tensor.data_ptr
         # Inductor's allocation. It skips the dispatcher, which takes most of new_empty_strided's time.
-        self.empty_on_current_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
-        self.current_gpu = getattr(torch._C, "_cuda_getDevice", None)
+        with contextlib.suppress(AttributeError):
+            self.current_gpu = torch._C._cuda_getDevice
+            self.empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda
         self.forward_ad = vars(torch.autograd.forward_ad)
         capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
         if not PyCapsule_IsValid(capsule, b"dlpack_exchange_api"):

@@ -37,11 +37,15 @@ cdef inline bint quantizes(const GemmProblem* problem) noexcept nogil:
 
 
 cdef bint is_worth_fusing(const GemmProblem* problem) noexcept nogil:
-    """Every block repeats the quantization. That beats a kernel of its own only for a single row that is not long."""
+    """Every block repeats the quantization. That beats a kernel of its own only for a single row that is not long.
+
+    The answer decides the split of K, and so the bits: it must not depend on the layout.
+    """
     cdef const Tensor* x = &problem.a
     return (
-        row_count(x) == 1 and row_length(x) <= MOST_FUSED_K and problem.b.dtype == E4M3
-        and has_aligned_rows(x, PITCH_BYTES) and row_length(x) * element_bytes(x.dtype) % PITCH_BYTES == 0
+        row_count(x) == 1 and row_length(x) <= MOST_FUSED_K
+        and row_length(x) * element_bytes(x.dtype) % PITCH_BYTES == 0
+        and problem.b.dtype == E4M3  # the only weights that a fused variant is compiled for
     )
 
 
@@ -74,13 +78,16 @@ cdef void plan_inputs(const GemmProblem* problem, GemmPlan* plan) noexcept nogil
     cdef const char* reason
     cdef QuantizeProblem quantization
     plan.is_fused = quantizes(problem) and is_worth_fusing(problem)
-    if quantizes(problem) and not plan.is_fused:
+    if plan.is_fused:
+        if not has_aligned_rows(&problem.a, PITCH_BYTES):
+            plan.a = reserve(plan, "it is strided or unaligned", packed_size(&problem.a, problem.a.dtype))
+    elif quantizes(problem):
         plan.a = reserve(plan, "it is quantized", packed_size(&problem.a, E4M3))
         if not problem.input_scaling.is_static:
             plan.scale_a = reserve(plan, "it is computed", scratch_size(row_count(&problem.a) * sizeof(float)))
         quantization.x, quantization.per_tensor = problem.a, False
         plan.quantize_offset = reserve(plan, NULL, quantize_scratch_bytes(&quantization)).offset
-    elif not plan.is_fused:
+    else:
         reason = why_tma_cannot_address(&problem.a, matrix_axes)
         if reason != NULL:
             plan.a = reserve(plan, reason, packed_size(&problem.a, problem.a.dtype))
@@ -131,10 +138,6 @@ cdef Status stage_quantized(
     CUstream stream
 ) noexcept nogil:
     cdef bint is_static = problem.input_scaling.is_static
-    if is_static:
-        staged.scale_a = problem.input_scaling.static_scale
-    if plan.is_fused:
-        return success()
     staged.a = packed_like(&problem.a, E4M3, scratch + plan.a.offset)
     cdef char* scales = NULL if is_static else scratch + plan.scale_a.offset
     if not is_static:
@@ -160,7 +163,9 @@ cdef Status stage_inputs(
         status = launch_copy(device, &weights, &staged.b, stream)
     if status.code:
         return status
-    if quantizes(problem):
+    if problem.input_scaling.is_static:
+        staged.scale_a = problem.input_scaling.static_scale
+    if quantizes(problem) and not plan.is_fused:
         return stage_quantized(device, problem, plan, scratch, staged, stream)
     if plan.a.reason != NULL:
         staged.a = packed_like(&problem.a, problem.a.dtype, scratch + plan.a.offset)

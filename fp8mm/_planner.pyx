@@ -156,7 +156,7 @@ cdef void try_clusters(Search* search, int index) noexcept nogil:
 
 
 cdef inline bint suits(const Variant* variant, const GemmShape* shape) noexcept nogil:
-    """Every pairing of formats has a promoted variant of at most 16 rows, so one always does."""
+    """Every pairing of formats that is asked for has a promoted variant of at most 16 rows, so one always does."""
     return (
         variant.a_format == shape.a_format and variant.b_format == shape.b_format
         and (variant.promotes or shape.accumulation == FAST)

@@ -47,8 +47,8 @@ typedef struct {
   DType dtype;
 } InputParams;
 
-// TMA takes four times as long over a row that lies outside an operand, so none is asked for: the edge's box is what
-// remains after the whole boxes. Stale rows take their place in a stage, and feed only sums that are never stored.
+// TMA takes four times as long over a row that lies outside an operand, so the last box is an edge: what remains
+// after the whole ones. The rest of its stage is stale, and feeds only sums that are never stored.
 typedef struct {
   TensorMap whole, edge;
 } OperandMaps;

@@ -47,6 +47,13 @@ def test_every_layout(run, rng, layout):
     assert_equal(run(linear, **{name: layout(value) for name, value in layer.items()}), layer_output(**layer), BFLOAT16)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_bits_of_a_single_row_do_not_depend_on_its_layout(run, rng, layout):
+    x = rng.standard_normal((1, 4096), np.float32)
+    weight, weight_scale = quantized(rng.standard_normal((300, 4096)))
+    assert_equal(run(linear, layout(x), weight, weight_scale), run(linear, x, weight, weight_scale))
+
+
 def test_weight_scales_as_checkpoints_save_them(run, rng):
     layer = exact_layer(rng, (3,), 16, 32)
     column = layer["weight_scale"].astype(BFLOAT16)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.dlpack import Producer
 from support.products import E4M3
 from support.stand_in import StandIn, with_stand_in
 
@@ -97,9 +98,20 @@ def test_a_call_launches_the_best_of_all_candidates_though_its_search_stops_earl
 
 
 @with_stand_in()
-def test_linear_is_one_launch_only_for_a_single_short_aligned_row():
+def test_linear_is_one_launch_only_for_a_single_short_row():
     # A K of 4100 also makes the weight be repacked.
     for m, k, launches in (1, 4096, 1), (2, 1024, 2), (1, 2**14, 2), (1, 4100, 3):
         weight = fp8mm.to_device(np.zeros((16, k), E4M3))
         fp8mm.linear(fp8mm.to_device(np.zeros((m, k), np.float16)), weight, 1.0)
         assert len(StandIn().take_launches()) == launches, (m, k)
+
+
+@with_stand_in()
+def test_an_unaligned_single_row_is_copied_and_takes_the_same_kernel():
+    weight, row = fp8mm.to_device(np.zeros((6144, 4096), E4M3)), np.zeros((1, 4097), np.float16)
+    kernels = []
+    for offset in 0, 2:
+        x = Producer(row[:, :4096], fp8mm.to_device(row), offset)
+        fp8mm.linear(x, weight, 1.0)
+        kernels.append([(launch.kernel, launch.cluster) for launch in StandIn().take_launches()])
+    assert kernels[1][1:] == kernels[0]
