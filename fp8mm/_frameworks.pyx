@@ -213,6 +213,7 @@ cdef class Torch(Framework):
     cdef object plain_type, is_grad_enabled, is_neg, data_ptr, increment_versions  # looked up once
     cdef object empty_on_current_gpu  # None where PyTorch lacks it
     cdef object current_gpu
+    cdef int gpu_count  # 0 until a GPU tensor arrives
     cdef dict forward_ad  # the module's names, which are quicker to read from here
     cdef dl.DLExchangeApi* api  # NULL before PyTorch 2.10
 
@@ -284,7 +285,8 @@ cdef class Torch(Framework):
     cdef object allocate(self, object like, const Tensor* layout, const Placement* place):
         shape, strides, dtype = shape_of(layout), strides_of(layout, 1), self.dtypes[<int>layout.dtype]
         if place.device != NULL and type(like) is self.plain_type and self.empty_on_current_gpu is not None:
-            if <int>self.current_gpu() == place.device.ordinal:
+            self.gpu_count = self.gpu_count or <int>self.torch.cuda.device_count()
+            if self.gpu_count == 1 or <int>self.current_gpu() == place.device.ordinal:
                 return self.empty_on_current_gpu(shape, strides, dtype)
         return like.new_empty_strided(shape, strides, dtype=dtype)
 

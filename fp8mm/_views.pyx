@@ -4,7 +4,9 @@
 """Array views: the one description of an array that the rest of the package reads."""
 
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsule_SetName
-from libc.stdint cimport uintptr_t
+from cpython.ref cimport Py_INCREF
+from cpython.tuple cimport PyTuple_New, PyTuple_SetItem
+from libc.stdint cimport int64_t, uintptr_t
 from libc.stdio cimport snprintf
 
 from fp8mm cimport _dlpack as dl
@@ -76,12 +78,23 @@ cdef str place_name(int ordinal):
     return "cpu" if ordinal == HOST else f"cuda:{ordinal}"
 
 
+cdef tuple tuple_of(const int64_t* values, int count, int unit):
+    """Every result needs two of these, and a comprehension would build a list first."""
+    cdef tuple items = PyTuple_New(count)
+    cdef int index
+    for index in range(count):
+        item = <object>(values[index] * unit)
+        Py_INCREF(item)  # the tuple takes this reference
+        PyTuple_SetItem(items, index, item)
+    return items
+
+
 cdef tuple shape_of(const Tensor* tensor):
-    return tuple([tensor.shape[axis] for axis in range(tensor.rank)])
+    return tuple_of(tensor.shape, tensor.rank, 1)
 
 
 cdef tuple strides_of(const Tensor* tensor, int unit):
-    return tuple([tensor.strides[axis] * unit for axis in range(tensor.rank)])
+    return tuple_of(tensor.strides, tensor.rank, unit)
 
 
 cdef object as_numpy(const Tensor* tensor):
