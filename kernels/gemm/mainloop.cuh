@@ -27,11 +27,7 @@ class Mainloop {
   template <class Callback>
   DEVICE void warpgroup_multiply(Sums& sums, int k_blocks, Callback on_issued) {
     input_offset_ = 0;
-    UNROLL
-    for (auto& block : sums) {
-      UNROLL
-      for (float& sum : block) sum = 0;
-    }
+    if (!kClearsLate || k_blocks == 0) clear(sums);
     if constexpr (Config::kSummation == Summation::kFast) {
       multiply_unpromoted(sums, k_blocks, on_issued);
     } else {
@@ -53,6 +49,19 @@ class Mainloop {
   static constexpr int kPartials = Config::kRowBlocks * Config::kColumnBlocks;
   // A partial sum in flight across a loop's edge makes the compiler serialize every MMA, so overlap comes in runs.
   static constexpr int kOverlapRun = 4;
+
+  // The totals are first needed when the first MMA has finished, so they are cleared while it runs. The largest have no
+  // registers to spare for that.
+  static constexpr bool kClearsLate = Config::kSummation == Summation::kPromoted && sizeof(Sums) < 160 * sizeof(float);
+
+  static DEVICE void clear(Sums& sums) {
+    UNROLL
+    for (auto& block : sums) {
+      UNROLL
+      for (float& sum : block) sum = 0;
+      ptx::pin_registers(block);
+    }
+  }
 
   DEVICE void advance() {
     operands_.advance();
@@ -96,14 +105,15 @@ class Mainloop {
     Partial partial;
     if (k_blocks > 0) operands_.wait_full();
     ROLLED
-    for (; k_blocks > 0; --k_blocks) {
+    for (int block = 0; block < k_blocks; ++block) {
       const u32 empty_barrier = operands_.empty_barrier();
       UNROLL
       for (int index = 0; index < kPartials; ++index) {
         start_partial(partial, index);
+        if (kClearsLate && index == 0 && block == 0) clear(sums);
         if (index == kPartials - 1) {
           advance();
-          if (k_blocks > 1) operands_.wait_full();
+          if (block + 1 < k_blocks) operands_.wait_full();
         }
         promote<0>(sums, partial, index, empty_barrier);
       }

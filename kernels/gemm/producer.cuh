@@ -40,8 +40,7 @@ class Loader {
   }
 
  private:
-  // Loads this block's box of a tile that has `rows` rows inside the operand. The box starts at row `first` of the
-  // tile.
+  // Loads the box that starts at row `first` of a tile, of whose rows `rows` lie inside the operand.
   template <bool IsShared>
   DEVICE void load(u32 tile_address, const OperandMaps& maps, ptx::Box tile, int rows, int first, int box_rows,
                    u64 policy) const {
