@@ -6,7 +6,8 @@ from fp8mm._choice cimport Choice, GemmShape, Hardware
 cdef struct VariantCost:
     double matrices  # that have any rows
     double a_rows  # that a tile really loads
-    double busy8, chain8, power  # for one block of K
+    double busy8[2]  # for one block of K, by whether an operand is multicast
+    double chain8, power  # for one block of K
     double memory[2]  # by whether several tiles read the same weights
     double weights  # to read them once at the peak bandwidth
     double tile, launch

@@ -21,11 +21,11 @@ MODEL_PATH = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_cost.jso
 cdef struct Rates:
     # One block of K on one SM.
     double mma_per_area, narrow_mma_per_area, promotion_per_area
-    double fill_per_row
+    double fill_per_row, paired_fill_per_row
     double chain, overlapped_chain, chain_per_column
     double load_latency, multicast_latency
     # One block of K, when every SM is at it.
-    double l2_per_a_row, l2_per_b_row, l2_per_raced_b_row, l2_per_lone_row
+    double l2_per_a_row, l2_per_b_row, l2_per_cold_b_row, l2_per_raced_b_row, l2_per_lone_row
     double power_per_area, narrow_power_per_area, promotion_power_per_area, power_per_row, power_per_l2_row
     # Memory: time at the peak bandwidth is multiplied by these.
     double weight_traffic, shared_weight_traffic, activation_traffic, result_traffic
@@ -67,8 +67,9 @@ cdef inline void cost_mainloop(const Variant* variant, double correction, Varian
     cdef double mma = area_of(variant) * (
         rates.mma_per_area + rates.narrow_mma_per_area * narrowness + rates.promotion_per_area * variant.promotes
     )
-    cdef double fill = rates.fill_per_row * (cost.a_rows + variant.tile_n)
-    cost.busy8 = eighth_power(correction * mma) + eighth_power(correction * fill)
+    cdef double rows = correction * (cost.a_rows + variant.tile_n), mma8 = eighth_power(correction * mma)
+    cost.busy8[0] = mma8 + eighth_power(rows * rates.fill_per_row)
+    cost.busy8[1] = mma8 + eighth_power(rows * (rates.fill_per_row + rates.paired_fill_per_row))
 
     # A warpgroup waits for each partial sum before it starts the next.
     cdef double partials = variant.warp_sum_bytes * narrowness / (64 * 64)
@@ -113,7 +114,7 @@ cdef void cost_variant(const Hardware* hardware, const GemmShape* shape, int ind
     cdef double steps8 = eighth_power(tiles_per_sm * ceil_div(shape.k, BLOCK_K))
     cdef double memory8 = eighth_power(min(cost.memory[0], cost.memory[1]))
     cost.least = (
-        eighth_root(steps8 * (cost.busy8 + eighth_power(cost.power)) + memory8)
+        eighth_root(steps8 * (cost.busy8[0] + eighth_power(cost.power)) + memory8)
         + max(1.0, tiles_per_sm) * cost.tile + cost.launch
     )
 
@@ -124,7 +125,7 @@ cdef struct Spread:
     double load  # blocks for each SM that clusters of this size can use
     double rounds, k_blocks  # of the busiest SM, and of one block
     double b_rows  # that a block loads itself
-    bint rereads_weights
+    double readers  # clusters that read each weight
     bint is_uniform  # the tiles are known, and blocks move in step
 
 
@@ -142,7 +143,7 @@ cdef inline Spread spread_of(
         rounds=max(1.0, load + 0.5) if shape.has_offsets else ceil(load),
         k_blocks=ceil(shape.k / <double>(BLOCK_K * choice.split_k)),
         b_rows=variant.tile_n >> choice.log_cluster_m,
-        rereads_weights=tiles_m > cost.matrices,
+        readers=tiles_m / cost.matrices,
         is_uniform=not shape.has_offsets,
     )
 
@@ -151,8 +152,10 @@ cdef inline double l2_microseconds(const Choice* choice, const Spread* spread, d
     """For one block of K. Blocks that ask for the same lines at the same time do not all pay alike."""
     cdef double per_a_row = rates.l2_per_a_row if spread.is_uniform else rates.l2_per_b_row
     cdef double microseconds = per_a_row * a_rows + rates.l2_per_b_row * spread.b_rows
-    if choice.log_cluster_n and spread.rereads_weights:
-        microseconds += rates.l2_per_raced_b_row * spread.b_rows
+    if spread.readers > 1 and not choice.log_cluster_m:
+        microseconds += spread.b_rows * (
+            rates.l2_per_cold_b_row / spread.readers + rates.l2_per_raced_b_row * choice.log_cluster_n
+        )
     if choice.split_k > 1 and cluster_size(choice) == choice.split_k:
         microseconds += rates.l2_per_lone_row * (a_rows + spread.b_rows)
     return microseconds
@@ -161,16 +164,17 @@ cdef inline double l2_microseconds(const Choice* choice, const Spread* spread, d
 cdef inline double limit_microseconds(
     const Hardware* hardware, const VariantCost* cost, const Choice* choice, const Spread* spread
 ) noexcept nogil:
-    cdef double latency = rates.load_latency + rates.multicast_latency * (choice.log_cluster_m + choice.log_cluster_n)
+    cdef bint is_paired = choice.log_cluster_m + choice.log_cluster_n
+    cdef double latency = rates.load_latency + rates.multicast_latency * is_paired
     cdef double waits8 = cost.chain8 + eighth_power(latency / choice.stages)
     if choice.blocks_per_sm > 1 and spread.rounds > 1:  # blocks that share an SM hide each other's waits
         waits8 *= eighth_power(0.5)
     cdef double a_rows = cost.a_rows * (0.5 if choice.log_cluster_n else 1.0)
     cdef double blocks_per_sm = spread.blocks / hardware.sm_count
     return eighth_root(
-        eighth_power(spread.rounds * spread.k_blocks) * (cost.busy8 + waits8)
+        eighth_power(spread.rounds * spread.k_blocks) * (cost.busy8[is_paired] + waits8)
         + eighth_power(spread.rounds * rates.tile_latency * (0.5 if choice.blocks_per_sm > 1 else 1))
-        + eighth_power(cost.memory[spread.rereads_weights] * (1 + rates.idle_sms * max(0.0, 1 - blocks_per_sm)))
+        + eighth_power(cost.memory[spread.readers > 1] * (1 + rates.idle_sms * max(0.0, 1 - blocks_per_sm)))
         + eighth_power(blocks_per_sm * spread.k_blocks) * (
             eighth_power(l2_microseconds(choice, spread, a_rows))
             + eighth_power(cost.power + rates.power_per_l2_row * (a_rows + spread.b_rows))
@@ -195,7 +199,7 @@ cdef inline double ramp_microseconds(
     # The next kernel's blocks start early, and prefetch, only where this one's leave room.
     cdef double room = hardware.sm_count * choice.blocks_per_sm
     microseconds += rates.late_start * (1 if spread.blocks >= room else max(0.0, 2 - room / spread.blocks))
-    if spread.rereads_weights:
+    if spread.readers > 1:
         microseconds += (
             rates.first_traffic * min(spread.blocks, room) * filled * spread.b_rows * BLOCK_K
             / hardware.memory_bytes_per_us

@@ -87,6 +87,9 @@ cdef Choice completed(const Hardware* hardware, const GemmShape* shape, Choice c
     cdef int64_t tiles = most_cluster_tiles(shape, &choice)
     cdef int64_t at_once = hardware.clusters_at_once[cluster_size(&choice)] * choice.blocks_per_sm
     choice.clusters = tiles if choice.split_k > 1 else min(tiles, at_once)
+    if shape.m > MEMORY_BOUND_ROWS and not shape.has_offsets:
+        # The fewest that need no more rounds. Power is the limit, and SMs that are left out draw none.
+        choice.clusters = ceil_div(tiles, ceil_div(tiles, choice.clusters))
     choice.tile_rows = even_tile_rows(shape, &choice)
     choice.band = min(choice.cluster_tiles_m, BAND_ROWS // (variants[choice.variant].tile_m << choice.log_cluster_m))
     choice.prefetch_blocks = prefetch_depth(shape, &choice)
