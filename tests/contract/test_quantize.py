@@ -3,24 +3,22 @@
 import numpy as np
 import pytest
 from support.layouts import LAYOUTS
-from support.products import BFLOAT16, E4M3, E5M2, assert_equal, integers, powers_of_two, quantized, wide
+from support.products import BFLOAT16, E4M3, FLOAT8, assert_equal, integers, powers_of_two, quantized, wide
 
 from fp8mm import dequantize, quantize
-
-FORMATS = {"e4m3": E4M3, "e5m2": E5M2}
 
 
 def assert_quantizes(run, x, axis=-1, format="e4m3", amax_limit=None):
     data, scale = run(quantize, x, axis=axis, format=format, amax_limit=amax_limit)
     with np.errstate(invalid="ignore"):
-        expected_data, expected_scale = quantized(x, axis, FORMATS[format], amax_limit or np.inf)
-    assert (data.shape, data.dtype) == (x.shape, FORMATS[format])
+        expected_data, expected_scale = quantized(x, axis, FLOAT8[format], amax_limit or np.inf)
+    assert (data.shape, data.dtype) == (x.shape, FLOAT8[format])
     np.testing.assert_array_equal(data.view(np.uint8), expected_data.view(np.uint8))
     assert_equal(scale, expected_scale)
     return data, scale
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", FLOAT8)
 @pytest.mark.parametrize("dtype", [BFLOAT16, np.float16])
 def test_every_16_bit_value(run, rng, dtype, format):
     values = np.arange(1 << 16, dtype=np.uint16).view(dtype)
@@ -64,13 +62,13 @@ def test_values_past_the_limit_saturate(run):
     assert wide(data).tolist() == [[224, 448, 448, -448]]
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", FLOAT8)
 @pytest.mark.parametrize("dtype", [BFLOAT16, np.float16, np.float32])
 def test_dequantize_every_code(run, format, dtype):
     codes = np.arange(256, dtype=np.uint8)
     with np.errstate(invalid="ignore"):
-        expected = codes.view(FORMATS[format]).astype(np.float32) * np.float32(0.3)
-    assert_equal(run(dequantize, codes.view(FORMATS[format]), 0.3, out_dtype=dtype), expected, dtype)
+        expected = codes.view(FLOAT8[format]).astype(np.float32) * np.float32(0.3)
+    assert_equal(run(dequantize, codes.view(FLOAT8[format]), 0.3, out_dtype=dtype), expected, dtype)
     assert_equal(run(dequantize, codes, 0.3, format=format), expected)
 
 
