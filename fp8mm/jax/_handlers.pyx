@@ -16,6 +16,13 @@ from fp8mm.jax cimport _ffi as xla
 from fp8mm.jax._decode cimport Decoder, decode_gemm, decode_quantize, decode_scratch, start_decoding
 from fp8mm.jax._ffi cimport XlaCallFrame, XlaError
 
+cdef extern from "<fenv.h>" nogil:
+    ctypedef struct fenv_t:
+        pass
+    const fenv_t* FE_DFL_ENV
+    int fegetenv(fenv_t*)
+    int fesetenv(const fenv_t*)
+
 
 cdef bint answer_metadata_query(const XlaCallFrame* frame) noexcept nogil:
     """XLA asks once, on registration, and refuses a version newer than its own or more than a year older."""
@@ -112,6 +119,14 @@ cdef Call call_on_cpu():
     return call
 
 
+cdef fenv_t keep_subnormals() noexcept:
+    """XLA's CPU threads flush them to zero, which would change the bits. Returns the setting to restore."""
+    cdef fenv_t previous
+    fegetenv(&previous)
+    fesetenv(FE_DFL_ENV)
+    return previous
+
+
 cdef XlaError* gemm_on_cpu(const XlaCallFrame* frame) noexcept with gil:
     if answer_metadata_query(frame):
         return NULL
@@ -120,12 +135,15 @@ cdef XlaError* gemm_on_cpu(const XlaCallFrame* frame) noexcept with gil:
     cdef GemmProblem problem
     if not decode_gemm(&decoder, &views, &problem):
         return error_from_fault(&decoder)
+    cdef fenv_t xla_setting = keep_subnormals()
     try:
         if problem.grouping == GROUPED:
             check_host_offsets(&views)
         run_gemm(call_on_cpu(), &problem)
     except BaseException as error:
         return error_from_exception(frame, error)
+    finally:
+        fesetenv(&xla_setting)
     return NULL
 
 
@@ -136,10 +154,13 @@ cdef XlaError* quantize_on_cpu(const XlaCallFrame* frame) noexcept with gil:
     cdef QuantizeProblem problem
     if not decode_quantize(&decoder, &problem):
         return error_from_fault(&decoder)
+    cdef fenv_t xla_setting = keep_subnormals()
     try:
         run_quantize(call_on_cpu(), &problem)
     except BaseException as error:
         return error_from_exception(frame, error)
+    finally:
+        fesetenv(&xla_setting)
     return NULL
 
 

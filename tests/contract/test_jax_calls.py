@@ -73,6 +73,16 @@ def test_invariant_accumulation_has_the_references_bits(jitted, rng):
     np.testing.assert_array_equal(result, fp8mm.reference.matmul(a, b, 1, 1, out_dtype="float32"))
 
 
+def test_subnormals_are_kept_although_xla_flushes_its_own(rng):
+    with jax.default_device(jax.devices("cpu")[0]):
+        x = (rng.normal(size=(4, 64)) * 1e-37).astype(np.float32)
+        data, _ = fp8mm.jax.quantize(jax.numpy.asarray(x), format="e5m2")
+        one = jax.numpy.asarray(np.ones((1, 1), E4M3))
+        tiny = fp8mm.jax.matmul(one, one, 2.0**-70, 2.0**-70, accumulation="invariant", out_dtype="float32")
+    assert np.asarray(data).tobytes() == fp8mm.quantize(x, format="e5m2", device="cpu")[0].tobytes()
+    assert np.asarray(tiny).item() == 2.0**-140
+
+
 def test_batched_matmul(jitted, rng):
     problem = {
         "a": integers(rng, (3, 5, 32)),
