@@ -47,6 +47,8 @@ def convert(
             f"model is a {type(model).__name__}; it must be an nn.Module that holds the layers to replace. For a "
             "single layer use fp8mm.torch.Linear.from_linear."
         )
+    if isinstance(skip, nn.Module | type):  # callable, but no predicate
+        raise TypeError(f"skip is {skip!r}; it must be names, glob patterns, or a function of a name and a layer.")
     # Names only: a reference to a layer would keep its weight alive until the end.
     aliases = _names_by_layer(model)
     is_skipped = skip if callable(skip) else _matcher(skip, [name for names in aliases for name in names])
@@ -113,6 +115,9 @@ def _reason_to_leave(model: nn.Module, name: str, is_skipped: _Predicate, sharer
         return "it has hooks, which would be lost"
     if type(layer.weight) is not nn.Parameter or not layer.weight.is_floating_point() or layer.weight.itemsize < 2:
         return "its weight is sharded or quantized already"
+    members = (*layer._parameters, *layer._buffers, *layer._modules)
+    if extras := [member for member in members if member not in ("weight", "bias")]:
+        return f"it holds {', '.join(extras)}, which would be lost"
     if sharer := sharers.get(f"{name}.weight"):
         return f"its weight is tied to {sharer}"
     return None

@@ -81,12 +81,11 @@ def linear(
     if input_scale is not None:
         _check_tensors(input_scale=input_scale)
     device_type = "cuda" if x.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device_type):
-        out_dtype = torch.get_autocast_dtype(device_type)
-    else:
-        out_dtype = torch.float32 if x.dtype == torch.float64 else x.dtype
+    out_dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else x.dtype
     is_seen = _operators.needs_operator(x, weight, weight_scale, bias, input_scale)
     run = torch.ops.fp8mm.linear.default if is_seen else _operators.linear
+    if out_dtype == torch.float64:  # which fp8mm reads but does not write
+        return run(x, weight, weight_scale, bias, input_scale, amax_limit, torch.float32, accumulation).double()
     return run(x, weight, weight_scale, bias, input_scale, amax_limit, out_dtype, accumulation)
 
 

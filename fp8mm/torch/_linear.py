@@ -52,6 +52,11 @@ class Linear(nn.Module):
     @classmethod
     def from_linear(cls, layer: nn.Linear, *, amax_limit: float | None = None, accumulation: str = "accurate") -> Self:
         """Quantizes `layer`'s weight by output channel, where it is. The bias is shared, not copied."""
+        if not isinstance(layer, nn.Linear):
+            raise TypeError(
+                f"layer is a {type(layer).__name__}; it must be an nn.Linear. For another kind, quantize its [N, K] "
+                "weight with fp8mm.quantize and load that into a new Linear."
+            )
         weight = layer.weight.detach()
         result = cls(weight.shape[1], weight.shape[0], False, "meta", amax_limit=amax_limit, accumulation=accumulation)
         if not weight.is_meta:
@@ -105,7 +110,7 @@ class Linear(nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
         """`state_dict` is load_state_dict's own copy, and the last of `others` collects the errors that it raises."""
-        if fault := self._find_fault(state_dict, prefix):
+        if fault := self._find_weight_fault(state_dict, prefix) or self._find_input_fault(state_dict, prefix):
             others[-1].append(fault)
             return
         for name in "weight_scale", "input_scale":
@@ -119,11 +124,9 @@ class Linear(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *others)
         self._align_weight()
 
-    def _find_fault(self, state_dict: dict[str, Any], prefix: str) -> str | None:
+    def _find_weight_fault(self, state_dict: dict[str, Any], prefix: str) -> str | None:
         """What PyTorch would load without complaint, and wrongly."""
-        weight, weight_scale, input_scale = (
-            state_dict.get(prefix + name) for name in ("weight", "weight_scale", "input_scale")
-        )
+        weight, weight_scale = state_dict.get(prefix + "weight"), state_dict.get(prefix + "weight_scale")
         rows = self.out_features
         requantize = "Load the unquantized weights into the original model, then call fp8mm.torch.convert."
         if prefix + "weight_scale_inv" in state_dict:
@@ -135,14 +138,28 @@ class Linear(nn.Module):
                 f"{prefix}weight_scale has shape {tuple(weight_scale.shape)}; it must be ({rows}, 1) or (1,): one "
                 f"scale for each output channel, or one in all. {requantize}"
             )
-        if input_scale is not None and input_scale.numel() != 1:
-            return f"{prefix}input_scale has shape {tuple(input_scale.shape)}; it must be (1,), or be left out."
-        if input_scale is not None and (self.amax_limit is not None or prefix + _AMAX_LIMIT_KEY in state_dict):
+        return None
+
+    def _find_input_fault(self, state_dict: dict[str, Any], prefix: str) -> str | None:
+        scale, limit = state_dict.get(prefix + "input_scale"), state_dict.get(prefix + _AMAX_LIMIT_KEY)
+        for name, tensor in ("input_scale", scale), (_AMAX_LIMIT_KEY, limit):
+            if tensor is not None and tensor.numel() != 1:
+                return f"{prefix}{name} has shape {tuple(tensor.shape)}; it must be (1,), or be left out."
+        if limit is not None and not limit.is_meta and not limit.item() > 0:
+            return f"{prefix}{_AMAX_LIMIT_KEY} is {limit.item()}; it must be positive, or be left out."
+        if scale is not None and not scale.is_meta and not _is_invertible(scale):
+            return f"{prefix}input_scale is {scale.item()}; it and its reciprocal must be finite. Or leave it out."
+        if scale is not None and (self.amax_limit is not None or limit is not None):
             return (
                 f"{prefix}input_scale is a fixed scale, so amax_limit ({_AMAX_LIMIT_KEY}) has nothing to cap. Leave "
                 "out one of them."
             )
         return None
+
+
+def _is_invertible(scale: Tensor) -> bool:
+    value = scale.detach().to("cpu", torch.float32)
+    return bool(value.isfinite() and value.reciprocal().isfinite())
 
 
 def _zero_weight(rows: int, columns: int, device: torch.device | str | None) -> Tensor:

@@ -1,5 +1,6 @@
 """The operators `torch.ops.fp8mm.*`, for tracing and autograd, and the plain functions behind them."""
 
+import inspect
 from typing import Any, NoReturn
 
 import torch
@@ -86,6 +87,22 @@ def _dequantize_result(data: Tensor, scale: Tensor, out_dtype: torch.dtype) -> T
     return data.new_empty(data.shape, dtype=out_dtype)
 
 
+def _refusing_meta(function: Any, result: Any) -> Any:
+    """One meta tensor sends a whole call to `result`, which would return uninitialized memory on a real device."""
+    names = list(inspect.signature(function).parameters)
+
+    def checked(first: Tensor, *others: Any) -> Any:
+        for name, other in zip(names[1:], others, strict=True):
+            if isinstance(other, Tensor) and other.is_meta and not first.is_meta:
+                raise ValueError(
+                    f"{name} is on meta and {names[0]} is on {first.device}; all arrays must be on one device. Load "
+                    f"{name}, which holds no data yet."
+                )
+        return result(first, *others)
+
+    return checked
+
+
 def _refuse_backward(context: Any, gradient: Tensor) -> NoReturn:
     raise RuntimeError(
         "FP8 operands and their scales have no gradient. Detach them, or use fp8mm.torch.Linear, which gives the "
@@ -123,7 +140,7 @@ def _register(function: Any, result: Any, backward: Any, save: Any = None) -> No
         name, torch.library.infer_schema(function, mutates_args=()), tags=[torch.Tag.pt2_compliant_tag]
     )
     torch.library.impl(name, ("cpu", "cuda"), function)
-    torch.library.register_fake(name, result)
+    torch.library.register_fake(name, _refusing_meta(function, result))
     torch.library.register_autograd(name, backward, setup_context=save)
 
 

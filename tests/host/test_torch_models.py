@@ -74,6 +74,18 @@ def test_mistakes_in_converts_arguments_are_pointed_out():
         convert(nn.Linear(2, 2))
 
 
+@pytest.mark.parametrize("skip", [nn.Linear, nn.Linear(2, 2)], ids=["class", "layer"])
+def test_a_module_is_not_taken_for_a_skip_function(skip):
+    with pytest.raises(TypeError, match=r"skip is .*Linear.*; it must be names"):
+        convert(language_model(), skip=skip)
+
+
+@pytest.mark.parametrize("layer", [nn.Conv1d(4, 4, 3), nn.Embedding(4, 4)], ids=str)
+def test_from_linear_refuses_other_layers(layer):
+    with pytest.raises(TypeError, match=f"layer is a {type(layer).__name__}; it must be an nn.Linear"):
+        Linear.from_linear(layer)
+
+
 @pytest.mark.parametrize("options", [{"accumulation": "exact"}, {"amax_limit": -1}], ids=str)
 def test_a_bad_option_is_refused_before_any_weight_is_lost(options):
     model = language_model()
@@ -120,6 +132,23 @@ def test_layers_that_a_swap_would_break_are_left():
     assert "reads its weight" in reasons["0.linear1"]
     assert "Doubling" in reasons["1"]
     assert "hooks" in reasons["2"]
+
+
+@pytest.mark.parametrize("member", [nn.Linear(8, 2), nn.Parameter(torch.ones(8)), nn.Buffer(torch.ones(8))])
+def test_a_layer_with_members_of_its_own_is_left(member):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    model[0].extra = member
+    keys = set(model.state_dict())
+    assert convert(model).skipped == {"0": "it holds extra, which would be lost"}
+    assert keys <= set(model.state_dict())
+
+
+def test_a_float64_model_stays_float64():
+    model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)).double()
+    convert(model)
+    x = torch.randn(2, 8, dtype=torch.float64, requires_grad=True)
+    model(x).square().sum().backward()
+    assert model[0](x).dtype == x.grad.dtype == torch.float64
 
 
 def test_each_weight_is_freed_before_the_next_is_quantized():
@@ -201,6 +230,39 @@ def test_other_tools_checkpoints_load(changes, options):
     assert layout(state) == given
 
 
+def test_a_checkpoint_without_a_limit_keeps_the_layers():
+    layer = Linear(20, 6, bias=False, amax_limit=3)
+    layer.load_state_dict(checkpoint())
+    assert layer.amax_limit == 3
+
+
+@pytest.mark.parametrize("key", ["weight", "weight_scale", "bias"])
+@pytest.mark.parametrize("way", ["autograd", "compiled"])
+def test_a_tensor_that_was_never_loaded_is_refused(way, key):
+    state = checkpoint(bias=torch.ones(6))
+    del state[key]
+    layer = Linear(20, 6, device="meta")
+    layer.load_state_dict(state, assign=True, strict=False)
+    if way == "compiled":
+        torch.compiler.reset()
+        layer = torch.compile(layer, backend="eager", fullgraph=True)
+    with pytest.raises((ValueError, RuntimeError), match=f"{key} is on meta and x is on cpu"):
+        layer(torch.ones(2, 20, requires_grad=way == "autograd"))
+
+
+def test_operators_refuse_a_meta_operand_beside_real_ones():
+    a, one = torch.ones(2, 16).to(E4M3), torch.ones(1)
+    with pytest.raises(ValueError, match="b is on meta and a is on cpu"):
+        torch.ops.fp8mm.matmul(a, a.T.to("meta"), one, one, None, None, torch.float32, "accurate")
+    with pytest.raises(ValueError, match="scale is on meta and data is on cpu"):
+        torch.ops.fp8mm.dequantize(a, one.to("meta"), torch.float32)
+
+
+def test_a_model_on_meta_gives_shapes():
+    result = Linear(20, 6, device="meta")(torch.ones(3, 2, 20, device="meta"))
+    assert (result.shape, result.is_meta) == ((3, 2, 6), True)
+
+
 def test_loading_keeps_the_addresses_that_a_cuda_graph_would_hold():
     layer = Linear(20, 6, bias=False)
     addresses = [tensor.data_ptr() for tensor in layer.buffers()]
@@ -217,6 +279,11 @@ def test_loading_keeps_the_addresses_that_a_cuda_graph_would_hold():
         ({"weight_scale": torch.ones(1, 20)}, r"weight_scale has shape \(1, 20\)"),
         ({"weight_scale_inv": torch.ones(1, 1)}, "block scale"),
         ({"input_scale": torch.ones(20)}, r"input_scale has shape \(20,\)"),
+        ({"input_scale": torch.zeros(1)}, "input_scale is 0.0"),
+        ({"input_scale": torch.tensor(torch.inf)}, "input_scale is inf"),
+        ({"input_scale_ub": torch.ones(2)}, r"input_scale_ub has shape \(2,\)"),
+        ({"input_scale_ub": torch.zeros(1)}, "input_scale_ub is 0.0"),
+        ({"input_scale_ub": torch.tensor([torch.nan])}, "input_scale_ub is nan"),
     ],
 )
 def test_checkpoints_that_would_load_wrongly_are_refused_even_when_not_strict(changes, message):
