@@ -5,6 +5,8 @@ from fp8mm._problem cimport E4M3, E5M2, FLOAT32
 import json
 import os
 
+FORMAT_CODES = {"e4m3": E4M3, "e5m2": E5M2, "float": FLOAT32}
+
 # These two own the strings that the C structs point into.
 cdef bytes folder = os.fsencode(os.path.join(os.path.dirname(os.path.abspath(__file__)), "_cubins"))
 cdef list names = []
@@ -16,15 +18,14 @@ cdef dict read_manifest():
 
 
 cdef Variant parse_variant(dict entry) except *:
-    formats = {"e4m3": E4M3, "e5m2": E5M2, "float": FLOAT32}
     names.append(entry["name"].encode())
     return entry | {
         "name": names[-1],
         "schedule": {"cooperative": COOPERATIVE, "pingpong": PINGPONG, "skinny": SKINNY}[entry["schedule"]],
         "promotes": entry["summation"] != "fast",
         "overlaps": entry["summation"] == "overlapped",
-        "a_format": formats[entry["a_format"]],
-        "b_format": formats[entry["b_format"]],
+        "a_format": FORMAT_CODES[entry["a_format"]],
+        "b_format": FORMAT_CODES[entry["b_format"]],
     }
 
 

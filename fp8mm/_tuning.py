@@ -7,8 +7,7 @@ from typing import Any
 
 from fp8mm import _catalog, _kernels, _planner
 
-# As in their C enumerations.
-FORMAT_CODES = {"e4m3": 0, "e5m2": 1, "float": 4}
+# In the order of its C enumeration.
 ACCUMULATIONS = ("accurate", "fast", "invariant")
 VARIANTS = _catalog.variant_entries()
 
@@ -50,8 +49,8 @@ def candidates(
         "k": k,
         "groups": groups,
         "has_offsets": has_offsets,
-        "a_format": FORMAT_CODES[formats[0]],
-        "b_format": FORMAT_CODES[formats[1]],
+        "a_format": _catalog.FORMAT_CODES[formats[0]],
+        "b_format": _catalog.FORMAT_CODES[formats[1]],
         "accumulation": ACCUMULATIONS.index(accumulation),
     }
     found = _planner.candidates(hardware or _kernels.hardware(0), shape)
