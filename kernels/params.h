@@ -69,7 +69,8 @@ typedef struct {
   int band;                               // cluster tiles of M that are walked together, for L2 reuse
   unsigned quick_tiles, band_reciprocal;  // up to this index, a multiplication divides by `band`
   int clusters;
-  int log_cluster_m, log_cluster_n, split_k;
+  int log_cluster_m, log_cluster_n;  // 1 where a pair of blocks shares an operand, else 0
+  int split_k;
   int stages;
   int warp_buffers, warp_buffer_bytes;
   int prefetch_blocks;  // of K, whose weights are fetched to L2 before the previous kernel has finished

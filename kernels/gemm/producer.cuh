@@ -1,6 +1,7 @@
 // The producer warp: walks the tiles, announces each to the other warps, and loads its operands.
 #pragma once
 
+#include "gemm/opening.cuh"
 #include "gemm/storage.cuh"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/tma.cuh"

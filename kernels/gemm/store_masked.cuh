@@ -36,7 +36,6 @@ class MaskedStore {
   // Raw sums are staged, kStagedColumns of the MMA's columns at a time, laid out as in the result.
   static constexpr int kStagedColumns = SLAB_BYTES / sizeof(float) / SLAB_ROWS;
   static constexpr int kStagedPerBlock = ceil_div(kColumns, kStagedColumns);
-  static constexpr int kStagedM = Config::kSwapped ? kStagedColumns : SLAB_ROWS;
   static constexpr int kStagedN = Config::kSwapped ? SLAB_ROWS : kStagedColumns;
 
   // The exclusive-or spreads both the writes and the reads over all banks.
