@@ -164,8 +164,7 @@ def test_equals_the_reference_at_every_alignment_of_the_rows(variant):
 
 def fused_results(variant, x, weight, **options):
     """(Candidate, result) for every launch of the variant, and for one whose blocks each take many tiles."""
-    found = _tuning.candidates(len(x), *weight.shape, formats=formats_of(variant))
-    found = [candidate for candidate in found if candidate.variant == variant]
+    found = Problem(formats_of(variant), len(x), *weight.shape).candidates(variant)
     arrays = fp8mm.to_device(x), fp8mm.to_device(weight)
     for candidate in [*found, with_few_clusters(unsplit(found)[0])]:
         with _tuning.running(candidate):

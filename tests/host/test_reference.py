@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support import record_special_values as recorder
-from support.products import BFLOAT16, E4M3, E5M2
+from support.products import BFLOAT16, E4M3, E5M2, FLOAT8
 from support.stand_in import with_stand_in
 
 import fp8mm
@@ -23,7 +23,7 @@ SPECIAL_VALUES = Path(__file__).parents[1] / "hopper_special_values.npz"
 
 
 def golden_operands(case):
-    return GOLDEN[f"{case}_a"].view(recorder.FORMATS[case[-4:]]), GOLDEN[f"{case}_w"].view(E4M3).T
+    return GOLDEN[f"{case}_a"].view(FLOAT8[case[-4:]]), GOLDEN[f"{case}_w"].view(E4M3).T
 
 
 def bits(array):

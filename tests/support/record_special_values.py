@@ -1,4 +1,6 @@
-"""Records what a Hopper GPU makes of NaN, infinities and e5m2 as b. Usage: record_special_values.py OUTPUT.npz
+"""Records what a Hopper GPU makes of NaN, infinities and e5m2 as b.
+
+Usage: PYTHONPATH=tests python -m support.record_special_values OUTPUT.npz
 
 For each case the file holds `CASE/a`, `CASE/w`, `CASE/scale_a`, `CASE/scale_b` and `CASE/bias`, with the FP8 formats
 ending the case's name, and the bits of each result as `CASE/ACCUMULATION/OUT_DTYPE/EPILOGUE`.
@@ -7,12 +9,11 @@ ending the case's name, and the bits of each result as `CASE/ACCUMULATION/OUT_DT
 import itertools
 import sys
 
-import ml_dtypes
 import numpy as np
+from support.products import FLOAT8
 
 import fp8mm
 
-FORMATS = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
 SPECIALS = np.array([np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0], np.float32)
 ROWS = 24
 # Fast accumulation is left unpromoted only in large problems, so operands are repeated and zero-padded to this size.
@@ -57,12 +58,12 @@ def arguments(recording, case, variant, side=ROWS):
 def record(device, large_side=LARGE_SIDE):
     rng, recording = np.random.default_rng(0), {}
     kinds = [("special", 32), ("special", 300), ("codes", 160), ("tiny", 160), ("normal", 160)]
-    for (kind, k), a_format, w_format in itertools.product(kinds, FORMATS, FORMATS):
+    for (kind, k), a_format, w_format in itertools.product(kinds, FLOAT8, FLOAT8):
         if kind != "special" and w_format == "e4m3":
             continue
         case = f"{kind}_k{k}_{a_format}_{w_format}"
-        recording[f"{case}/a"] = operand(rng, kind, k, FORMATS[a_format])
-        recording[f"{case}/w"] = operand(rng, kind, k, FORMATS[w_format])
+        recording[f"{case}/a"] = operand(rng, kind, k, FLOAT8[a_format])
+        recording[f"{case}/w"] = operand(rng, kind, k, FLOAT8[w_format])
         recording |= {f"{case}/{name}": factor(rng) for name in ("scale_a", "scale_b", "bias")}
         variants = ["invariant/float32/sum", "fast/float32/sum"]
         if (kind, k) == ("special", 32):

@@ -5,13 +5,12 @@ Each array is an allocation of its own exact size, so that any access past its e
 
 import dataclasses
 
-import ml_dtypes
 import numpy as np
+from support.products import BFLOAT16, FLOAT8
 
 import fp8mm
 from fp8mm import _tuning
 
-FLOAT8 = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
 OFFSETS = ([0, 1, 40, 40, 150], [90, 20, -5, 2**31 - 1, 7])
 
 
@@ -67,7 +66,7 @@ def run_layouts():
 
 
 def run_quantization():
-    for shape, dtype in (((3, 20001), ml_dtypes.bfloat16), ((300, 77), np.float16), ((300, 1024), np.float32)):
+    for shape, dtype in (((3, 20001), BFLOAT16), ((300, 77), np.float16), ((300, 1024), np.float32)):
         for axis in (0, 1, None):
             fp8mm.dequantize(*fp8mm.quantize(ones(shape, dtype), axis=axis)).numpy()
 
