@@ -2,6 +2,8 @@
 
 from libc.stdint cimport int64_t
 
+from fp8mm._catalog cimport variants
+from fp8mm._params cimport BLOCK_K
 from fp8mm._problem cimport Accumulation, DType
 
 
@@ -45,3 +47,12 @@ cdef inline int64_t ceil_div(int64_t value, int64_t divisor) noexcept nogil:
 
 cdef inline int cluster_size(const Choice* choice) noexcept nogil:
     return choice.split_k << (choice.log_cluster_m + choice.log_cluster_n)
+
+
+cdef inline int cluster_rows(const Choice* choice) noexcept nogil:
+    return variants[choice.variant].tile_m << choice.log_cluster_m
+
+
+cdef inline int most_k_blocks(const GemmShape* shape, const Choice* choice) noexcept nogil:
+    """That any one block of a cluster sums."""
+    return ceil_div(shape.k, BLOCK_K * choice.split_k)

@@ -8,7 +8,7 @@ from libc.math cimport ceil, expm1, sqrt
 from libc.stdlib cimport free, malloc
 
 from fp8mm._catalog cimport MAX_VARIANTS, PINGPONG, SKINNY, Variant, variant_count, variants
-from fp8mm._choice cimport ceil_div, cluster_size
+from fp8mm._choice cimport ceil_div, cluster_rows, cluster_size, most_k_blocks
 from fp8mm._params cimport BLOCK_K
 
 import json
@@ -133,15 +133,14 @@ cdef inline Spread spread_of(
     const Hardware* hardware, const GemmShape* shape, const VariantCost* cost, const Choice* choice
 ) noexcept nogil:
     cdef const Variant* variant = &variants[choice.variant]
-    cdef int cluster_rows = variant.tile_m << choice.log_cluster_m
-    cdef double tiles_m = row_tiles(shape, choice.cluster_tiles_m, cluster_rows, cost.matrices)
+    cdef double tiles_m = row_tiles(shape, choice.cluster_tiles_m, cluster_rows(choice), cost.matrices)
     cdef double tiles = tiles_m * choice.cluster_tiles_n
     cdef double load = tiles / hardware.typical_clusters_at_once[cluster_size(choice)]
     return Spread(
         blocks=tiles * cluster_size(choice),
         load=load,
         rounds=max(1.0, load + 0.5) if shape.has_offsets else ceil(load),
-        k_blocks=ceil(shape.k / <double>(BLOCK_K * choice.split_k)),
+        k_blocks=most_k_blocks(shape, choice),
         b_rows=variant.tile_n >> choice.log_cluster_m,
         readers=tiles_m / cost.matrices,
         is_uniform=not shape.has_offsets,

@@ -36,6 +36,11 @@ cdef inline bint quantizes(const GemmProblem* problem) noexcept nogil:
     return problem.a.dtype != E4M3 and problem.a.dtype != E5M2
 
 
+cdef inline bint quantizes_first(const GemmProblem* problem, const GemmPlan* plan) noexcept nogil:
+    """In a kernel of its own."""
+    return quantizes(problem) and not plan.is_fused
+
+
 cdef bint is_worth_fusing(const GemmProblem* problem) noexcept nogil:
     """Every block repeats the quantization. That beats a kernel of its own only for a single row that is not long.
 
@@ -128,7 +133,7 @@ cdef Status plan_gemm(Device* device, const GemmProblem* problem, GemmPlan* plan
         accumulation=problem.accumulation,
     )
     choose(device.ordinal, &kernels.hardware, &shape, &plan.choice)
-    if quantizes(problem) and not plan.is_fused:
+    if quantizes_first(problem, plan):
         take_whole_sms(&kernels.hardware, &plan.choice)
     return status
 
@@ -165,7 +170,7 @@ cdef Status stage_inputs(
         return status
     if problem.input_scaling.is_static:
         staged.scale_a = problem.input_scaling.static_scale
-    if quantizes(problem) and not plan.is_fused:
+    if quantizes_first(problem, plan):
         return stage_quantized(device, problem, plan, scratch, staged, stream)
     if plan.a.reason != NULL:
         staged.a = packed_like(&problem.a, problem.a.dtype, scratch + plan.a.offset)

@@ -5,7 +5,7 @@ from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcmp, memset
 
 from fp8mm._catalog cimport MAX_VARIANTS, PINGPONG, SKINNY, Variant, variant_count, variants
-from fp8mm._choice cimport MAX_CLUSTER, ceil_div, cluster_size
+from fp8mm._choice cimport MAX_CLUSTER, ceil_div, cluster_rows, cluster_size, most_k_blocks
 from fp8mm._cost cimport VariantCost, cost_variant, predict_microseconds
 from fp8mm._params cimport BLOCK_K, EVICT_FIRST, EVICT_NORMAL, MAX_STAGES, SLAB_BYTES, SLAB_ROWS, SWIZZLE_ROWS
 from fp8mm._problem cimport FAST, FLOAT32, INVARIANT
@@ -78,8 +78,7 @@ cdef int prefetch_depth(const GemmShape* shape, const Choice* choice) noexcept n
     """A deep prefetch delays the first load. It pays only where memory is the limit, and a long mainloop follows."""
     if shape.has_offsets:
         return 0
-    cdef int k_blocks = ceil_div(shape.k, BLOCK_K * choice.split_k)
-    return min(3 + k_blocks // 6, 10) if shape.m <= MEMORY_BOUND_ROWS else 4
+    return min(3 + most_k_blocks(shape, choice) // 6, 10) if shape.m <= MEMORY_BOUND_ROWS else 4
 
 
 cdef Choice completed(const Hardware* hardware, const GemmShape* shape, Choice choice) noexcept nogil:
@@ -91,10 +90,10 @@ cdef Choice completed(const Hardware* hardware, const GemmShape* shape, Choice c
         # The fewest that need no more rounds. Power is the limit, and SMs that are left out draw none.
         choice.clusters = ceil_div(tiles, ceil_div(tiles, choice.clusters))
     choice.tile_rows = even_tile_rows(shape, &choice)
-    choice.band = min(choice.cluster_tiles_m, BAND_ROWS // (variants[choice.variant].tile_m << choice.log_cluster_m))
+    choice.band = min(choice.cluster_tiles_m, BAND_ROWS // cluster_rows(&choice))
     choice.prefetch_blocks = prefetch_depth(shape, &choice)
     cdef int rows = shape.m // shape.groups if shape.has_offsets else shape.m
-    cdef bint reads_b_once = rows <= variants[choice.variant].tile_m << choice.log_cluster_m
+    cdef bint reads_b_once = rows <= cluster_rows(&choice)
     choice.b_policy = EVICT_FIRST if reads_b_once else EVICT_NORMAL
     return choice
 
@@ -110,9 +109,9 @@ cdef void weigh(Search* search, const Choice* choice) noexcept nogil:
         search.best, search.best_microseconds = choice[0], microseconds
 
 
-cdef inline int fused_input_bytes(const GemmShape* shape, int split) noexcept nogil:
+cdef inline int fused_input_bytes(const GemmShape* shape, const Choice* choice) noexcept nogil:
     """The last MMA reads a whole group of lines."""
-    return (ceil_div(shape.k, BLOCK_K * split) + SWIZZLE_ROWS) * BLOCK_K
+    return (most_k_blocks(shape, choice) + SWIZZLE_ROWS) * BLOCK_K
 
 
 cdef void try_splits(Search* search, Choice* choice) noexcept nogil:
@@ -124,7 +123,7 @@ cdef void try_splits(Search* search, Choice* choice) noexcept nogil:
         most = 1
     for split in range(1, max(1, min(most, ceil_div(shape.k, BLOCK_K))) + 1):
         choice.split_k = split
-        choice.input_bytes = fused_input_bytes(shape, split) if shape.a_format == FLOAT32 else 0
+        choice.input_bytes = fused_input_bytes(shape, choice) if shape.a_format == FLOAT32 else 0
         size = cluster_size(choice)
         if search.hardware.clusters_at_once[size] == 0:
             return
@@ -138,24 +137,24 @@ cdef void try_splits(Search* search, Choice* choice) noexcept nogil:
                 weigh(search, choice)
 
 
+cdef void try_cluster(Search* search, int index, int log_m, int log_n) noexcept nogil:
+    cdef Choice choice
+    choice.variant, choice.log_cluster_m, choice.log_cluster_n = index, log_m, log_n
+    choice.cluster_tiles_m = ceil_div(search.shape.m, cluster_rows(&choice))
+    choice.cluster_tiles_n = ceil_div(search.shape.n, variants[index].tile_n << log_n)
+    try_splits(search, &choice)
+
+
 cdef void try_clusters(Search* search, int index) noexcept nogil:
+    """Only pairs share an operand: clusters of four strand SMs, and rarely win."""
     cdef const Variant* variant = &variants[index]
     cdef const GemmShape* shape = search.shape
-    cdef int tiles_m = ceil_div(shape.m, variant.tile_m), tiles_n = ceil_div(shape.n, variant.tile_n), log_m, log_n
-    cdef Choice choice
-    choice.variant = index
-    # Only pairs share an operand: clusters of four strand SMs, and rarely win.
-    for log_m in range(1 if shape.has_offsets else 2):
-        for log_n in range(2 - log_m):
-            # Each block loads half of the tile that it shares, and each has work.
-            if variant.tile_n % (SWIZZLE_ROWS << log_m) or variant.tile_m % (SWIZZLE_ROWS << log_n):
-                continue
-            if 2 * tiles_m <= 1 << log_m or 2 * tiles_n <= 1 << log_n:
-                continue
-            choice.log_cluster_m, choice.log_cluster_n = log_m, log_n
-            choice.cluster_tiles_m = (tiles_m + (1 << log_m) - 1) >> log_m
-            choice.cluster_tiles_n = (tiles_n + (1 << log_n) - 1) >> log_n
-            try_splits(search, &choice)
+    try_cluster(search, index, 0, 0)
+    # Each block of a pair has work, and loads half of the tile that they share.
+    if shape.n > variant.tile_n and variant.tile_m % (2 * SWIZZLE_ROWS) == 0:
+        try_cluster(search, index, 0, 1)
+    if shape.m > variant.tile_m and variant.tile_n % (2 * SWIZZLE_ROWS) == 0 and not shape.has_offsets:
+        try_cluster(search, index, 1, 0)
 
 
 cdef inline bint suits(const Variant* variant, const GemmShape* shape) noexcept nogil:
