@@ -12,7 +12,7 @@ from fp8mm._launch_gemm cimport launch_gemm_kernel, pick_store, why_tma_cannot_a
 from fp8mm._launch_quantize cimport quantize_scratch_bytes, quantize_with_scratch
 from fp8mm._launch_walk cimport launch_copy
 from fp8mm._planner cimport choose, take_whole_sms
-from fp8mm._problem cimport BATCHED, E4M3, E5M2, FLOAT32, GROUPED, DType, QuantizeProblem, Tensor, element_bytes
+from fp8mm._problem cimport BATCHED, E4M3, E5M2, FLOAT32, GROUPED, DType, Factor, QuantizeProblem, Tensor, element_bytes
 from fp8mm._rows cimport (
     has_aligned_rows,
     merge_axes,
@@ -150,26 +150,16 @@ cdef Status stage_quantized(
     cdef QuantizeProblem quantization = QuantizeProblem(
         problem.a, staged.a, <float*>scales, False, problem.input_scaling.amax_limit
     )
-    return quantize_with_scratch(
-        device, &quantization, &staged.scale_a if is_static else NULL, scratch + plan.quantize_offset, stream
-    )
+    cdef const Factor* given_scale = &problem.input_scaling.static_scale if is_static else NULL
+    return quantize_with_scratch(device, &quantization, given_scale, scratch + plan.quantize_offset, stream)
 
 
-cdef Status stage_inputs(
+cdef Status stage_rows(
     Device* device, const GemmProblem* problem, const GemmPlan* plan, char* scratch, GemmProblem* staged,
     CUstream stream
 ) noexcept nogil:
-    """Brings the inputs into layouts that the kernel reads, and points `staged` at them."""
+    """Brings a and its scale into layouts that the kernel reads, and points `staged` at them."""
     cdef Status status = success()
-    cdef Tensor weights = weight_rows(problem)
-    staged.b = weights
-    if plan.b.reason != NULL:
-        staged.b = packed_like(&weights, weights.dtype, scratch + plan.b.offset)
-        status = launch_copy(device, &weights, &staged.b, stream)
-    if status.code:
-        return status
-    if problem.input_scaling.is_static:
-        staged.scale_a = problem.input_scaling.static_scale
     if quantizes_first(problem, plan):
         return stage_quantized(device, problem, plan, scratch, staged, stream)
     if plan.a.reason != NULL:
@@ -181,17 +171,21 @@ cdef Status stage_inputs(
     return status
 
 
-cdef Status run_plan(
+cdef Status run_through_scratch(
     Device* device, const GemmProblem* problem, const GemmPlan* plan, char* scratch, CUstream stream
 ) noexcept nogil:
     cdef GemmProblem staged = problem[0]
+    cdef Tensor weights = weight_rows(problem), staged_weights = weights
     cdef Status status = success()
-    if row_length(&problem.a):
-        status = stage_inputs(device, problem, plan, scratch, &staged, stream)
+    if plan.b.reason != NULL:
+        staged_weights = packed_like(&weights, weights.dtype, scratch + plan.b.offset)
+        status = launch_copy(device, &weights, &staged_weights, stream)
+    if not status.code and row_length(&problem.a):
+        status = stage_rows(device, problem, plan, scratch, &staged, stream)
     if plan.out.reason != NULL:
         staged.out = packed_like(&problem.out, problem.out.dtype, scratch + plan.out.offset)
     if not status.code:
-        status = launch_gemm_kernel(device, &staged, &plan.choice, stream)
+        status = launch_gemm_kernel(device, &staged, &staged_weights, &plan.choice, stream)
     if not status.code and plan.out.reason != NULL:
         status = launch_copy(device, &staged.out, &problem.out, stream)
     return status
@@ -202,12 +196,15 @@ cdef Status launch_gemm(
 ) noexcept nogil:
     if plan.is_empty:
         return success()
-    if scratch != NULL or plan.scratch_bytes == 0:
-        return run_plan(device, problem, plan, <char*>scratch, stream)
+    cdef Tensor weights = weight_rows(problem)
+    if plan.scratch_bytes == 0:
+        return launch_gemm_kernel(device, problem, &weights, &plan.choice, stream)
+    if scratch != NULL:
+        return run_through_scratch(device, problem, plan, <char*>scratch, stream)
     cdef Status status = allocate(device, plan.scratch_bytes, stream, &scratch)
     if status.code:
         return status
-    status = run_plan(device, problem, plan, <char*>scratch, stream)
+    status = run_through_scratch(device, problem, plan, <char*>scratch, stream)
     return first_failure(status, release(device, scratch, stream))
 
 

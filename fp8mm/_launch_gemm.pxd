@@ -9,7 +9,7 @@ from fp8mm._problem cimport GemmProblem, Tensor
 # For operands as [..., rows, K]. The number of leading axes that count matrices, not rows, is `matrix_axes`.
 cdef const char* why_tma_cannot_address(const Tensor* tensor, int matrix_axes) noexcept nogil
 cdef Store pick_store(const GemmProblem* problem, const Tensor* out, const Choice* choice) noexcept nogil
-# The problem's operands are FP8 that TMA can address, b is [G, N, K], and all rows are evenly spaced.
+# `weights` stands for b, as [G, N, K]. TMA can address it and a, unless a is fused, and all rows are evenly spaced.
 cdef Status launch_gemm_kernel(
-    Device* device, const GemmProblem* problem, const Choice* choice, CUstream stream
+    Device* device, const GemmProblem* problem, const Tensor* weights, const Choice* choice, CUstream stream
 ) noexcept nogil

@@ -31,7 +31,6 @@ from fp8mm._rows cimport (
     has_aligned_rows,
     has_contiguous_rows,
     merge_axes,
-    row_count,
     row_length,
     scalar_factor,
 )
@@ -50,8 +49,10 @@ cdef struct Matrices:
 
 
 cdef inline bint find_matrices(const Tensor* tensor, int matrix_axes, Matrices* found) noexcept nogil:
-    found.count = tensor.shape[0] if matrix_axes else 1
-    found.rows = row_count(tensor) // found.count
+    cdef int axis
+    found.count, found.rows = tensor.shape[0] if matrix_axes else 1, 1
+    for axis in range(matrix_axes, tensor.rank - 1):
+        found.rows *= tensor.shape[axis]
     merge_axes(tensor, 0, matrix_axes, &found.matrix_stride)
     return merge_axes(tensor, matrix_axes, tensor.rank - 1, &found.row_stride)
 
@@ -117,13 +118,15 @@ cdef Status encode_operand(OperandMaps* maps, const Tensor* tensor, const Matric
     return encode_map(&maps.edge, tensor, matrices, BLOCK_K, matrices.rows % rows)
 
 
-cdef Status set_operands(GemmParams* params, const GemmProblem* problem, const Choice* choice) noexcept nogil:
+cdef Status set_operands(
+    GemmParams* params, const GemmProblem* problem, const Tensor* weights, const Choice* choice
+) noexcept nogil:
     cdef const Variant* variant = &variants[choice.variant]
     cdef Matrices a, b
     find_matrices(&problem.a, problem.grouping == BATCHED, &a)
-    find_matrices(&problem.b, 1, &b)
+    find_matrices(weights, 1, &b)
     params.a_group_step, params.b_group_step = a.matrix_stride != 0, b.matrix_stride != 0
-    cdef Status status = encode_operand(&params.b_maps, &problem.b, &b, variant.tile_n >> choice.log_cluster_m)
+    cdef Status status = encode_operand(&params.b_maps, weights, &b, variant.tile_n >> choice.log_cluster_m)
     if status.code:
         return status
     if variant.a_format != FLOAT32:
@@ -167,7 +170,10 @@ cdef void set_factors(GemmParams* params, const GemmProblem* problem) noexcept n
     # An empty sum is zero whatever the scales hold.
     params.scale_a = params.scale_b = constant_factor(1)
     if row_length(&problem.a):
-        params.scale_a = vector_factor(&problem.scale_a, problem.grouping == BATCHED)
+        if problem.input_scaling.is_static:
+            params.scale_a = scalar_factor(&problem.input_scaling.static_scale)
+        else:
+            params.scale_a = vector_factor(&problem.scale_a, problem.grouping == BATCHED)
         params.scale_b = vector_factor(&problem.scale_b, 1)
     params.has_bias = problem.has_bias
     params.bias = vector_factor(&problem.bias, 1) if problem.has_bias else constant_factor(0)
@@ -194,7 +200,7 @@ cdef void set_schedule(GemmParams* params, const GemmProblem* problem, const Cho
 
 
 cdef Status launch_gemm_kernel(
-    Device* device, const GemmProblem* problem, const Choice* choice, CUstream stream
+    Device* device, const GemmProblem* problem, const Tensor* weights, const Choice* choice, CUstream stream
 ) noexcept nogil:
     cdef const Kernels* kernels
     cdef bint pushed
@@ -210,7 +216,7 @@ cdef Status launch_gemm_kernel(
     set_factors(&params, problem)
     status = set_result(&params, problem, choice)
     if not status.code and row_length(&problem.a):
-        status = set_operands(&params, problem, choice)
+        status = set_operands(&params, problem, weights, choice)
 
     cdef const Variant* variant = &variants[choice.variant]
     cdef int shared_bytes = (
