@@ -13,6 +13,12 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 JOBS = len(os.sched_getaffinity(0))
+COMPILER_FLAGS = [
+    *("-O2", "-g0", "-fvisibility=hidden", "-fno-math-errno", "-fno-plt"),
+    "-fno-builtin-memset",  # the C library clears a kernel's parameters faster than GCC's `rep stos`
+    "-ffp-contract=off",  # contraction into FMA would make results differ between processors
+    *("-include", "reference_counts.h"),
+]
 
 
 def build_kernels(target: Path) -> None:
@@ -37,8 +43,7 @@ def extension(source: Path) -> Extension:
         include_dirs=["fp8mm", "kernels"],
         depends=[str(header) for folder in ("fp8mm", "kernels") for header in Path(folder).glob("*.h")],
         define_macros=[("Py_LIMITED_API", "0x030B0000")],
-        # Contraction into FMA would make results differ between processors.
-        extra_compile_args=["-O2", "-g0", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno"],
+        extra_compile_args=COMPILER_FLAGS,
         py_limited_api=True,
     )
 

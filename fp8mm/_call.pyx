@@ -67,6 +67,7 @@ cdef Call begin_call(View* view, const char* name, object first, object device, 
 
 
 @cython.final
+@cython.freelist(8)
 @cython.no_gc
 cdef class Call:
     """One call's course: begin_call, read, choose_device, start, the work, finish, publish."""

@@ -272,7 +272,7 @@ cdef int check_gemm(GemmViews* views, object format) except -1:
     return 0
 
 
-cdef DType choose_out_dtype(const GemmViews* views, object out_dtype, DType default) except *:
+cdef DType choose_out_dtype(const GemmViews* views, object out_dtype, DType default) except <DType>-1:
     cdef DType given = views.out.tensor.dtype
     if views.out.form != ABSENT:
         if not is_output_type(given):

@@ -21,6 +21,8 @@ cdef struct Device:
 
 # Refuses a GPU that is not Hopper, and any use after a fork. Makes no driver call once the device is open.
 cdef Status open_device(int ordinal, Device** device) noexcept nogil
+# If so, open_device takes no lock and never waits.
+cdef bint is_open(int ordinal) noexcept nogil
 # The current context's device if it is Hopper, else the first that is.
 cdef Status default_ordinal(int* ordinal) noexcept nogil
 cdef Status pointer_ordinal(const void* pointer, int* ordinal) noexcept nogil

@@ -89,6 +89,10 @@ cdef Status set_up(Device* device, int ordinal) noexcept nogil:
     return status
 
 
+cdef bint is_open(int ordinal) noexcept nogil:
+    return 0 <= ordinal < MAX_DEVICES and is_published(&devices[ordinal].is_open)
+
+
 cdef Status open_device(int ordinal, Device** device) noexcept nogil:
     cdef Status status = survey()
     if status.code:

@@ -36,11 +36,11 @@ cdef int choose(str name, object value, tuple choices) except -1:
     raise error(f"{name} is {value!r}; it must be one of {', '.join(map(repr, choices))}.")
 
 
-cdef Activation parse_activation(object activation) except *:
+cdef Activation parse_activation(object activation) except <Activation>-1:
     return <Activation>choose("activation", activation, ACTIVATIONS)
 
 
-cdef Accumulation parse_accumulation(object accumulation) except *:
+cdef Accumulation parse_accumulation(object accumulation) except <Accumulation>-1:
     return <Accumulation>choose("accumulation", accumulation, ACCUMULATIONS)
 
 
@@ -52,11 +52,11 @@ cdef object accumulation_name(Accumulation accumulation):
     return ACCUMULATIONS[<int>accumulation]
 
 
-cdef DType parse_format(object format) except *:
+cdef DType parse_format(object format) except <DType>-1:
     return E5M2 if choose("format", format, FORMATS) else E4M3
 
 
-cdef DType parse_out_dtype(object out_dtype) except *:
+cdef DType parse_out_dtype(object out_dtype) except <DType>-1:
     cdef DType dtype = dtype_code(out_dtype)
     if dtype not in (BFLOAT16, FLOAT16, FLOAT32):
         raise TypeError(

@@ -9,6 +9,7 @@ from fp8mm._device cimport (
     copy_to_device,
     copy_to_host,
     enter_relaxed,
+    is_open,
     leave_relaxed,
     open_device,
     release,
@@ -36,8 +37,11 @@ cdef list keepsakes = []
 cdef Device* opened_device(int ordinal) except NULL:
     cdef Device* device = NULL
     cdef Status status
-    with nogil:
+    if is_open(ordinal):  # releasing the GIL would take longer than the call
         status = open_device(ordinal, &device)
+    else:
+        with nogil:
+            status = open_device(ordinal, &device)
     raise_for(status)
     return device
 
