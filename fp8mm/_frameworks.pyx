@@ -4,7 +4,7 @@
 """How each framework's arrays are read and made. A framework is looked at only once its arrays arrive."""
 
 from cpython.exc cimport PyErr_Clear
-from cpython.object cimport PyObject, PyObject_CallFunctionObjArgs
+from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport uintptr_t
 
@@ -12,6 +12,17 @@ from fp8mm cimport _dlpack as dl
 from fp8mm._device_array cimport DeviceArray, wrap
 from fp8mm._options cimport is_number
 from fp8mm._problem cimport BFLOAT16, E4M3, E5M2, FLOAT32, OTHER_DTYPE, UINT8, element_bytes
+from fp8mm._shortcut cimport (
+    Attribute,
+    Function,
+    Method,
+    call_function,
+    call_method,
+    find_attribute,
+    find_function,
+    find_method,
+    read_attribute,
+)
 from fp8mm._storage cimport allocate_storage, borrow_storage
 from fp8mm._tensor cimport element_count, is_dense, span_of
 from fp8mm._views cimport (
@@ -33,12 +44,11 @@ import warnings
 cdef enum:
     TYPES_REMEMBERED = 256
 
+cdef object NO_DUAL_LEVEL = -1  # outside PyTorch's forward-mode differentiation
+
 cdef dict frameworks_by_type = {}
-
-
-cdef inline object call_with(object function, object argument):
-    """Under the stable ABI of Python 3.11, `function(argument)` would build a tuple."""
-    return PyObject_CallFunctionObjArgs(function, <PyObject*>argument, NULL)
+cdef object last_type = None
+cdef Framework last_framework = None
 
 
 cdef object empty_numpy(Tensor* layout):
@@ -210,21 +220,29 @@ cdef class Jax(Framework):
 cdef class Torch(Framework):
     cdef object torch
     cdef list dtypes  # by DType
-    cdef object plain_type, is_grad_enabled, is_neg, data_ptr, increment_versions  # looked up once
+    cdef object plain_type, is_grad_enabled  # looked up once
+    cdef tuple shortcut_targets  # keeps alive what the next three lines point to
+    cdef Attribute requires_grad
+    cdef Method is_neg, data_ptr
+    cdef Function increment_versions
     cdef object empty_on_current_gpu  # None where PyTorch lacks it
     cdef object current_gpu
     cdef int gpu_count  # 0 until a GPU tensor arrives
     cdef dict forward_ad  # the module's names, which are quicker to read from here
     cdef dl.DLExchangeApi* api  # NULL before PyTorch 2.10
 
-    def __cinit__(self, torch):
+    def __cinit__(self, torch, example):
         self.torch = torch
         self.dtypes = [getattr(torch, dtype_name(<DType>code), None) for code in range(<int>OTHER_DTYPE)]
         self.has_current_stream = True
         self.lends_scratch = True
         self.is_grad_enabled = torch.is_grad_enabled
         self.plain_type = torch.Tensor
-        self.is_neg, self.data_ptr = torch.Tensor.is_neg, torch.Tensor.data_ptr
+        requires_grad, is_neg, data_ptr = torch.Tensor.requires_grad, torch.Tensor.is_neg, torch.Tensor.data_ptr
+        increment_versions = getattr(torch._C, "_increment_version", None)
+        self.shortcut_targets = type(example), requires_grad, is_neg, data_ptr, increment_versions
+        self.requires_grad, self.increment_versions = find_attribute(requires_grad), find_function(increment_versions)
+        self.is_neg, self.data_ptr = find_method(is_neg, example), find_method(data_ptr, example)
         # Inductor's allocation. It skips the dispatcher, which takes most of new_empty_strided's time.
         with contextlib.suppress(AttributeError):
             self.current_gpu = torch._C._cuda_getDevice
@@ -238,7 +256,6 @@ cdef class Torch(Framework):
             api = api.older
         if api != NULL and api.view != NULL and api.current_stream != NULL:
             self.api = api
-            self.increment_versions = torch._C._increment_version
 
     cdef int read_attributes(self, object array, View* view) except -1:
         device = array.device
@@ -257,7 +274,7 @@ cdef class Torch(Framework):
 
     cdef object read(self, object array, View* view, CUstream stream):
         cdef dl.DLTensor exported
-        if array.requires_grad and self.is_grad_enabled():
+        if read_attribute(&self.requires_grad, array) and self.is_grad_enabled():
             raise ValueError(
                 f"{view.name} requires grad, and this call would drop its gradient. Pass {view.name}.detach(), call "
                 "under torch.no_grad(), or use fp8mm.torch.Linear, which has a backward pass."
@@ -269,9 +286,11 @@ cdef class Torch(Framework):
             self.read_attributes(array, view)
         if element_bytes(view.tensor.dtype) == 1:  # neither of the following comes in 8 bits
             return None
-        if call_with(self.is_neg, array):  # a view that keeps its sign in a flag
+        if call_method(&self.is_neg, array):  # a view that keeps its sign in a flag
             raise ValueError(f"{view.name} is a lazily negated view. Pass {view.name}.resolve_neg().")
-        if <long>self.forward_ad["_current_level"] >= 0 and self.forward_ad["unpack_dual"](array).tangent is not None:
+        if self.forward_ad["_current_level"] is NO_DUAL_LEVEL:
+            return None
+        if self.forward_ad["unpack_dual"](array).tangent is not None:
             raise ValueError(f"{view.name} has a forward-mode tangent, which would be lost. Pass {view.name}.detach().")
         return None
 
@@ -297,7 +316,7 @@ cdef class Torch(Framework):
             cuda, ordinal, handle = self.torch.cuda, place.device.ordinal, <uintptr_t>place.stream
             with cuda.stream(cuda.ExternalStream(handle, ordinal) if handle else cuda.default_stream(ordinal)):
                 result = self.allocate(like, layout, place)
-        layout.data = <char*><uintptr_t>call_with(self.data_ptr, result)
+        layout.data = <char*><uintptr_t>call_method(&self.data_ptr, result)
         if layout.data == NULL and element_count(layout):
             raise TypeError("PyTorch gave a result with no memory, as it does while tracing. Use fp8mm.torch there.")
         return result
@@ -308,7 +327,7 @@ cdef class Torch(Framework):
             if not array.is_inference():
                 self.torch.autograd.graph.increment_version(array)
         else:
-            call_with(self.increment_versions, (array,))
+            call_function(&self.increment_versions, (array,))
         return 0
 
 
@@ -317,7 +336,7 @@ cdef Framework classify(object array):
         return Native()
     torch, numpy, cupy, jax = map(sys.modules.get, ("torch", "numpy", "cupy", "jax"))
     if torch is not None and isinstance(array, torch.Tensor):
-        return Torch(torch)
+        return Torch(torch, array)
     if numpy is not None and isinstance(array, numpy.ndarray):
         return NumPy()
     if cupy is not None and isinstance(array, cupy.ndarray):
@@ -331,6 +350,9 @@ cdef Framework classify(object array):
 
 cdef Framework framework_of(object array):
     """None for what is not an array."""
+    global last_type, last_framework
+    if type(array) is last_type:
+        return last_framework
     framework = frameworks_by_type.get(type(array))
     if framework is None and not is_number(array):
         framework = classify(array)
@@ -338,4 +360,6 @@ cdef Framework framework_of(object array):
             if len(frameworks_by_type) >= TYPES_REMEMBERED:
                 frameworks_by_type.clear()
             frameworks_by_type[type(array)] = framework
+    if framework is not None:
+        last_type, last_framework = type(array), <Framework>framework
     return <Framework>framework

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -129,6 +130,23 @@ def test_torch_gradients_are_never_dropped(torch, tensors):
         assert torch.equal(fp8mm.matmul(**tensors | {"bias": bias}), fp8mm.matmul(**tensors))
 
 
+def test_torch_subclasses_are_asked_through_their_own_hook(torch, tensors):
+    class Negated(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            return function.__name__ == "is_neg" or super().__torch_function__(function, types, args, kwargs)
+
+    with pytest.raises(ValueError, match="bias is a lazily negated view"):
+        fp8mm.matmul(**tensors | {"bias": tensors["bias"].as_subclass(Negated)})
+    frozen = torch.nn.Parameter(tensors["a"], requires_grad=False)
+    assert torch.equal(fp8mm.matmul(**tensors | {"a": frozen}), fp8mm.matmul(**tensors))
+
+
+def test_an_object_that_only_claims_to_be_a_torch_tensor_is_refused(torch, tensors):
+    with pytest.raises(TypeError, match="Mock"):
+        fp8mm.matmul(**tensors | {"bias": mock.Mock(spec=torch.Tensor)})
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_torch_tangents_are_never_dropped(torch, tensors):
     forward_ad = torch.autograd.forward_ad
@@ -152,7 +170,9 @@ def test_torch_autograd_notices_an_overwritten_out(torch, tensors):
 @pytest.mark.filterwarnings("ignore:Dynamo does not know")
 def test_torch_compile_steps_around_a_call(torch):
     def round_trip(x):
-        return fp8mm.dequantize(*fp8mm.quantize(x + 1, device="cpu"), device="cpu") * 2
+        data, scale = fp8mm.quantize(x + 1, device="cpu")
+        squares = fp8mm.matmul(data, data.T, scale, scale.T, device="cpu")
+        return squares.float() @ fp8mm.dequantize(data, scale, device="cpu") * 2
 
     x = torch.arange(6.0).reshape(2, 3)
     assert torch.equal(torch.compile(round_trip, backend="eager")(x), round_trip(x))
