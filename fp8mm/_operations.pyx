@@ -1,5 +1,7 @@
 """The public operations. Each reads its arguments, checks them, fills in a problem and runs it."""
 
+from cpython.object cimport PyObject
+
 from fp8mm._backends cimport explain_gemm, run_dequantize, run_gemm, run_quantize
 from fp8mm._call cimport ONLY_ARRAY, OR_NONE, OR_NUMBER, WRITTEN, Call, begin_call
 from fp8mm._checks cimport (
@@ -12,6 +14,7 @@ from fp8mm._checks cimport (
     choose_out_dtype,
 )
 from fp8mm._device_array cimport DeviceArray, wrap
+from fp8mm._fast_entry cimport MAX_PARAMETERS, FastEntry, fast_entry
 from fp8mm._fill cimport (
     GemmViews,
     dense_like,
@@ -86,6 +89,36 @@ cdef object multiply(Call call, Gemm* gemm, out):
     return out
 
 
+cdef object run_matmul(
+    a, b, scale_a, scale_b, bias, activation, out_dtype, out, accumulation, format, device, stream
+):
+    cdef Gemm gemm
+    cdef Call call = read_operands(&gemm, a, b, scale_a, scale_b, None, False, device, stream)
+    read_options(call, &gemm, bias, activation, out_dtype, out, accumulation, format)
+    return multiply(call, &gemm, out)
+
+
+# The same function, for arguments whose references the caller holds.
+ctypedef object (*BorrowingMatmul)(
+    PyObject*, PyObject*, PyObject*, PyObject*, PyObject*, PyObject*, PyObject*, PyObject*, PyObject*, PyObject*,
+    PyObject*, PyObject*
+)
+
+
+cdef object enter_matmul(PyObject* _module, PyObject** arguments, Py_ssize_t count, PyObject* keywords):
+    cdef (PyObject*)[MAX_PARAMETERS] given
+    if not matmul_entry.bind(arguments, count, keywords, given):
+        return matmul_entry.forward(arguments, count, keywords)
+    return (<BorrowingMatmul>run_matmul)(
+        given[0], given[1], given[2], given[3], given[4], given[5], given[6], given[7], given[8], given[9], given[10],
+        given[11],
+    )
+
+
+cdef FastEntry matmul_entry = fast_entry(enter_matmul)
+
+
+@matmul_entry
 def matmul(
     a, b, scale_a, scale_b, *, bias=None,
     activation=None, out_dtype=None, out=None, accumulation="accurate", format=None, device=None, stream=None,
@@ -104,10 +137,7 @@ def matmul(
     device: where host arrays are multiplied. By default a Hopper GPU if there is one, else the CPU.
     stream: a handle or a framework's stream. By default the framework's current one.
     """
-    cdef Gemm gemm
-    cdef Call call = read_operands(&gemm, a, b, scale_a, scale_b, None, False, device, stream)
-    read_options(call, &gemm, bias, activation, out_dtype, out, accumulation, format)
-    return multiply(call, &gemm, out)
+    return run_matmul(a, b, scale_a, scale_b, bias, activation, out_dtype, out, accumulation, format, device, stream)
 
 
 def grouped_matmul(
