@@ -6,6 +6,8 @@ import fp8mm
 
 # Left alone, JAX takes three quarters of the GPU from the other frameworks under test.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# A second device shows whether results stay on their arguments' device.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 
 
 def pytest_addoption(parser):

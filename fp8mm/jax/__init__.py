@@ -20,7 +20,9 @@ def _call(
 ) -> list[jax.Array]:
     """Returns the results, less the scratch."""
     if not any(result.size for result in results[:-1]):  # XLA cannot capture a call that launches nothing
-        return [jnp.zeros(result.shape, result.dtype) for result in results[:-1]]
+        # Cut from an argument, so that the results stay on its device.
+        nothing = jax.lax.slice_in_dim(arguments[0].ravel(), 0, 0)
+        return [jax.lax.reshape(nothing.astype(result.dtype), result.shape) for result in results[:-1]]
     return list(jax.ffi.ffi_call(target, results, vmap_method="sequential")(*arguments, **attributes)[:-1])
 
 

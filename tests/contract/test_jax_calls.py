@@ -26,7 +26,7 @@ import fp8mm.jax  # noqa: E402
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     try:
-        return jax.devices(request.param)[0]
+        return jax.devices(request.param)[-1 if request.param == "cpu" else 0]  # never the default CPU device
     except RuntimeError:
         pytest.skip("needs a CUDA build of JAX")
 
@@ -109,7 +109,8 @@ def test_grouped_matmul_follows_new_offsets_without_recompiling(device, rng):
 
 
 @pytest.mark.parametrize(
-    ("shape", "axis"), [((5, 256), -1), ((5, 37), 0), ((2, 3, 9), 1), ((5, 37), None), ((), None), ((3, 0), -1)]
+    ("shape", "axis"),
+    [((5, 256), -1), ((5, 37), 0), ((2, 3, 9), 1), ((5, 37), None), ((), None), ((3, 0), -1), ((0, 5), -1)],
 )
 def test_quantize(jitted, rng, shape, axis):
     x = np.asarray(rng.standard_normal(shape)).astype(BFLOAT16)
