@@ -21,7 +21,7 @@ from fp8mm._shortcut cimport (
     find_attribute,
     find_function,
     find_method,
-    read_attribute,
+    get_attribute,
 )
 from fp8mm._storage cimport allocate_storage, borrow_storage
 from fp8mm._tensor cimport element_count, is_dense, span_of
@@ -44,7 +44,8 @@ import warnings
 cdef enum:
     TYPES_REMEMBERED = 256
 
-cdef object NO_DUAL_LEVEL = -1  # outside PyTorch's forward-mode differentiation
+# PyTorch's level outside forward-mode differentiation. It is compared by identity: a miss only takes the longer way.
+cdef object NO_DUAL_LEVEL = -1
 
 cdef dict frameworks_by_type = {}
 cdef object last_type = None
@@ -238,7 +239,7 @@ cdef class Torch(Framework):
         self.lends_scratch = True
         self.is_grad_enabled = torch.is_grad_enabled
         self.plain_type = torch.Tensor
-        requires_grad, is_neg, data_ptr = torch.Tensor.requires_grad, torch.Tensor.is_neg, torch.Tensor.data_ptr
+        requires_grad, is_neg, data_ptr = type(example).requires_grad, torch.Tensor.is_neg, torch.Tensor.data_ptr
         increment_versions = getattr(torch._C, "_increment_version", None)
         self.shortcut_targets = type(example), requires_grad, is_neg, data_ptr, increment_versions
         self.requires_grad, self.increment_versions = find_attribute(requires_grad), find_function(increment_versions)
@@ -274,7 +275,7 @@ cdef class Torch(Framework):
 
     cdef object read(self, object array, View* view, CUstream stream):
         cdef dl.DLTensor exported
-        if read_attribute(&self.requires_grad, array) and self.is_grad_enabled():
+        if get_attribute(&self.requires_grad, array) and self.is_grad_enabled():
             raise ValueError(
                 f"{view.name} requires grad, and this call would drop its gradient. Pass {view.name}.detach(), call "
                 "under torch.no_grad(), or use fp8mm.torch.Linear, which has a backward pass."
@@ -336,7 +337,8 @@ cdef Framework classify(object array):
         return Native()
     torch, numpy, cupy, jax = map(sys.modules.get, ("torch", "numpy", "cupy", "jax"))
     if torch is not None and isinstance(array, torch.Tensor):
-        return Torch(torch, array)
+        # A proxy passes isinstance, and PyTorch's C code would take it for the tensor itself.
+        return Torch(torch, array) if issubclass(type(array), torch.Tensor) else None
     if numpy is not None and isinstance(array, numpy.ndarray):
         return NumPy()
     if cupy is not None and isinstance(array, cupy.ndarray):

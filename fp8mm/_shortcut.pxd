@@ -19,8 +19,8 @@ from fp8mm._c_api cimport (
 
 # None of these owns the Python objects that it points to.
 cdef struct Attribute:
-    PyObject* descriptor
-    descrgetfunc get
+    PyObject* member  # of the instances' type
+    descrgetfunc get  # NULL if the member is the value itself
 
 
 cdef struct Method:
@@ -41,18 +41,18 @@ cdef inline PyCFunction code_of(object function, int convention) noexcept:
     return NULL
 
 
-cdef inline Attribute find_attribute(object descriptor) except *:
-    cdef descrgetfunc get = <descrgetfunc>PyType_GetSlot(Py_TYPE(descriptor), Py_tp_descr_get)
-    if get == NULL:
-        raise TypeError(f"{descriptor!r} is not a descriptor.")
-    return Attribute(<PyObject*>descriptor, get)
+cdef inline Attribute find_attribute(object member) noexcept:
+    return Attribute(<PyObject*>member, <descrgetfunc>PyType_GetSlot(Py_TYPE(member), Py_tp_descr_get))
 
 
-cdef inline object read_attribute(const Attribute* attribute, object instance):
-    return attribute.get(attribute.descriptor, <PyObject*>instance, NULL)
+cdef inline object get_attribute(const Attribute* attribute, object instance):
+    if attribute.get == NULL:
+        return <object>attribute.member
+    return attribute.get(attribute.member, <PyObject*>instance, NULL)
 
 
 cdef inline Method find_method(object unbound, object instance) except *:
+    """Binding the method checks the instance's type."""
     return Method(<PyObject*>unbound, Py_TYPE(instance), code_of(unbound.__get__(instance), METH_NOARGS))
 
 

@@ -3,8 +3,8 @@
 import shutil
 import subprocess
 import sys
+import weakref
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -142,9 +142,16 @@ def test_torch_subclasses_are_asked_through_their_own_hook(torch, tensors):
     assert torch.equal(fp8mm.matmul(**tensors | {"a": frozen}), fp8mm.matmul(**tensors))
 
 
-def test_an_object_that_only_claims_to_be_a_torch_tensor_is_refused(torch, tensors):
-    with pytest.raises(TypeError, match="Mock"):
-        fp8mm.matmul(**tensors | {"bias": mock.Mock(spec=torch.Tensor)})
+@pytest.mark.parametrize("member", [True, property(lambda _: True)], ids=["value", "property"])
+def test_torch_subclasses_may_override_requires_grad(torch, tensors, member):
+    kind = type("Learned", (torch.Tensor,), {"requires_grad": member})
+    with pytest.raises(ValueError, match="bias requires grad"):
+        fp8mm.matmul(**tensors | {"bias": tensors["bias"].as_subclass(kind)})
+
+
+def test_a_proxy_of_a_torch_tensor_is_refused(tensors):
+    with pytest.raises(TypeError, match="b is a ProxyType; it must be an array of PyTorch"):
+        fp8mm.matmul(**tensors | {"b": weakref.proxy(tensors["b"])})
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
