@@ -8,7 +8,7 @@ from fp8mm._choice cimport GemmShape, cluster_size
 from fp8mm._device cimport allocate, release
 from fp8mm._driver cimport first_failure, success
 from fp8mm._kernels cimport Kernels, load_kernels
-from fp8mm._launch_gemm cimport launch_gemm_kernel, pick_store, why_tma_cannot_address
+from fp8mm._launch_gemm cimport UNEVEN_ROWS, launch_gemm_kernel, pick_store, why_tma_cannot_address
 from fp8mm._launch_quantize cimport quantize_scratch_bytes, quantize_with_scratch
 from fp8mm._launch_walk cimport launch_copy
 from fp8mm._planner cimport choose, take_whole_sms
@@ -28,8 +28,6 @@ from fp8mm._plan import Plan
 
 cdef enum:
     MOST_FUSED_K = 8192
-
-cdef const char* UNEVEN_ROWS = "its rows are not evenly spaced"
 
 
 cdef inline bint quantizes(const GemmProblem* problem) noexcept nogil:
@@ -196,8 +194,9 @@ cdef Status launch_gemm(
 ) noexcept nogil:
     if plan.is_empty:
         return success()
-    cdef Tensor weights = weight_rows(problem)
+    cdef Tensor weights
     if plan.scratch_bytes == 0:
+        weights = weight_rows(problem)
         return launch_gemm_kernel(device, problem, &weights, &plan.choice, stream)
     if scratch != NULL:
         return run_through_scratch(device, problem, plan, <char*>scratch, stream)

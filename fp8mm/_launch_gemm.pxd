@@ -6,6 +6,8 @@ from fp8mm._params cimport Store
 from fp8mm._problem cimport GemmProblem, Tensor
 
 
+cdef const char* UNEVEN_ROWS  # one reason why an array is repacked
+
 # For operands as [..., rows, K]. The number of leading axes that count matrices, not rows, is `matrix_axes`.
 cdef const char* why_tma_cannot_address(const Tensor* tensor, int matrix_axes) noexcept nogil
 cdef Store pick_store(const GemmProblem* problem, const Tensor* out, const Choice* choice) noexcept nogil

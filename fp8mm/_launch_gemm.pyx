@@ -41,6 +41,7 @@ cdef enum:
     MOST_QUICK_TILES = 2048  # keeps the reciprocal exact for any band of up to 512
 
 cdef int64_t MAX_TMA_STRIDE = 1LL << 40
+UNEVEN_ROWS = "its rows are not evenly spaced"
 
 
 # Strides are in bytes, and 0 where there is only one row or matrix.
@@ -50,7 +51,7 @@ cdef struct Matrices:
 
 cdef inline bint find_matrices(const Tensor* tensor, int matrix_axes, Matrices* found) noexcept nogil:
     cdef int axis
-    found.count, found.rows = tensor.shape[0] if matrix_axes else 1, 1
+    found[0] = Matrices(tensor.shape[0] if matrix_axes else 1, 1, 0, 0)
     for axis in range(matrix_axes, tensor.rank - 1):
         found.rows *= tensor.shape[axis]
     merge_axes(tensor, 0, matrix_axes, &found.matrix_stride)
@@ -64,7 +65,7 @@ cdef const char* why_tma_cannot_address(const Tensor* tensor, int matrix_axes) n
     if not has_aligned_rows(tensor, PITCH_BYTES):
         return "its base or pitch is not a multiple of 16 bytes"
     if not find_matrices(tensor, matrix_axes, &matrices):
-        return "its rows are not evenly spaced"
+        return UNEVEN_ROWS
     if matrices.matrix_stride < 0 or (matrices.rows > 1 and matrices.row_stride < row_length(tensor)):
         return "it is reversed, or its rows overlap"
     if max(matrices.row_stride, matrices.matrix_stride) >= MAX_TMA_STRIDE:

@@ -48,6 +48,17 @@ def test_quantized_data_is_read_in_place():
 
 
 @with_stand_in()
+def test_explain_says_why_an_array_is_repacked():
+    def with_gaps(columns, dtype):
+        whole = np.ones((2, 4, columns), dtype)
+        return Producer(whole[:, :3], fp8mm.to_device(whole))
+
+    b = fp8mm.to_device(np.ones((8, 16), E4M3)).T
+    plan = fp8mm.explain(with_gaps(16, E4M3), b, 1, 1, out=with_gaps(8, np.float32))
+    assert plan.repacking == ("a: its rows are not evenly spaced", "out: its rows are not evenly spaced")
+
+
+@with_stand_in()
 def test_each_host_array_is_uploaded_once_and_an_empty_one_is_not_read():
     def uploads(operation, *arguments, **options):
         before = StandIn().calls()
