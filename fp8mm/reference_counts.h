@@ -1,7 +1,7 @@
 // Keeps reference counting inline. setup.py includes this ahead of every extension.
 //
-// Under the stable ABI of Python 3.11, Cython counts by calling the interpreter, so that it never alters the immortal
-// objects of later versions. That comes to over two hundred calls in one matmul. These functions spare them too.
+// Under the stable ABI of Python 3.11, Cython 3.3 counts by calling the interpreter, over two hundred times in one
+// matmul. Its reason is to leave the immortal objects of later Pythons alone, so these functions do that too.
 #pragma once
 
 #define PY_SSIZE_T_CLEAN
