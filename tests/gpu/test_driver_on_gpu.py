@@ -1,14 +1,13 @@
 """The driver layer on a real driver, with cuda-python as the independent witness."""
 
 import ctypes
-import os
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
+from support.child_process import child_environment
 
 from fp8mm import _cli, _driver, _stream_memory, driver
 
@@ -175,8 +174,7 @@ for _ in range(2):
 """
 
 
-def test_a_fork_works_before_initialization_and_is_refused_after(tmp_path):
-    environment = os.environ | {"PYTHONPATH": str(Path(driver.__file__).parents[1])}
+def test_a_fork_works_before_initialization_and_is_refused_after():
     command = [sys.executable, "-c", FORK_BEFORE_AND_AFTER]
-    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=60)
+    result = subprocess.run(command, env=child_environment(), capture_output=True, text=True, timeout=60)
     assert result.stdout.split() == ["3.0", "3.0", "-4", "3.0"], result.stderr

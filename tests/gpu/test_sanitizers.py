@@ -1,17 +1,12 @@
-import os
 import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from support.child_process import child_environment
 
-import fp8mm
-
-WORKLOAD = [sys.executable, "-P", "-m", "support.sanitizer_workload"]
-# Where this process finds `support` and fp8mm.
-SEARCH_PATH = os.pathsep.join(str(Path(file).parents[1]) for file in (__file__, fp8mm.__file__))
+WORKLOAD = [sys.executable, "-m", "support.sanitizer_workload"]
 
 
 @pytest.mark.gpu
@@ -20,7 +15,7 @@ SEARCH_PATH = os.pathsep.join(str(Path(file).parents[1]) for file in (__file__, 
 def test_every_kernel_is_clean(tool):
     result = subprocess.run(
         ["compute-sanitizer", "--tool", tool, "--print-limit", "10", *WORKLOAD],
-        env=os.environ | {"PYTHONPATH": SEARCH_PATH},
+        env=child_environment(),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -10,7 +10,6 @@ By hand: `PYTHONPATH=tests python -m support.stand_in COMMAND...` runs any comma
 
 import ctypes
 import functools
-import importlib.util
 import inspect
 import itertools
 import os
@@ -24,6 +23,7 @@ from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
+from support.child_process import child_environment, searching_first
 from support.compiler import compile_shared_library
 from support.cuda_headers import cuda_include_folder
 
@@ -60,11 +60,8 @@ def stand_in_environment(*, version=13000, gpus=(90,), missing=(), **settings):
     """
     kind = "absent" if version is None else "before 12" if version < 12000 else "current"
     settings |= {"version": version, "gpus": " ".join(map(str, gpus)), "missing": f" {' '.join(missing)} "}
-    package_parent = Path(importlib.util.find_spec("fp8mm").origin).parents[1]
-    environment = os.environ | {f"STAND_IN_{name.upper()}": str(value) for name, value in settings.items()}
-    for name, folders in ("LD_LIBRARY_PATH", [_build(kind).name]), ("PYTHONPATH", [package_parent, SUPPORT.parent]):
-        environment[name] = os.pathsep.join(map(str, filter(None, [*folders, os.environ.get(name)])))
-    return environment | {"PYTHONSAFEPATH": "1"}
+    environment = child_environment() | {f"STAND_IN_{name.upper()}": str(value) for name, value in settings.items()}
+    return environment | {"LD_LIBRARY_PATH": searching_first("LD_LIBRARY_PATH", _build(kind).name)}
 
 
 def run_python(*arguments, stdin=b"", **settings):
