@@ -5,9 +5,10 @@ import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 
-import results
-from results import Document, Row
-from summary import Table, summarize
+from harness import results
+from harness.results import Document, Row
+from harness.tables import Table
+from sections.summaries import summarize
 
 MEASURES = {
     "us": ("microseconds", "{:.1f}"),
@@ -36,7 +37,7 @@ def write_report(folder: Path) -> str:
     for name, blocks in (("summary.md", summary), ("tables.md", details)):
         (folder / name).write_text("\n\n".join(blocks) + "\n")
     if documents.get("suite", {}).get("rows") and importlib.util.find_spec("matplotlib"):
-        from plot import draw
+        from harness.plot import draw
 
         draw(documents["suite"], folder / "speedup.svg")
     return "\n\n".join(summary)

@@ -11,42 +11,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import results
-from report import write_report
-from results import Row
-from shapes import SUITES, Shape
-
 from fp8mm._cuda.devices import unavailable_reason
+from harness import results
+from harness.results import Row
+from harness.shapes import SUITES, Shape
+from report import write_report
+from sections import ALL, SECTIONS
 
 if TYPE_CHECKING:
-    from rig import Rig
-
-# Imported when they run, since all but "cpu" need PyTorch.
-SECTIONS = {
-    "roofline": "gemm.roofline",
-    "layers": "layer_order.suite",
-    "other-layers": "layer_order.other_models",
-    "epilogues": "gemm.epilogues",
-    "mlp": "mlp.mlp_block",
-    "block-scales": "gemm.block_scales",
-    "host": "host.host_time",
-    "invariant": "gemm.invariant",
-    "odd-n": "gemm.odd_n",
-    "repack": "gemm.repack",
-    "error": "accuracy.error_against_k",
-    "quantize": "layer.quantize",
-    "quantize-modes": "layer.quantize_modes",
-    "linear": "layer.linear",
-    "decoder-layers": "decoder_layers.decoder_layers",
-    "training": "training.mlp_block",
-    "frozen": "training.frozen_layers",
-    "sustained": "gemm.sustained",
-    "cpu": "cpu.cpu_path",  # lets the GPU cool
-    # These come last, since their peers check offsets by device assertions, which would end all GPU work.
-    "moe": "moe.layers",
-    "grouped": "grouped.grouped",
-}
-ALL = ["suite", "models", "long-k", "search", *SECTIONS]
+    from harness.rig import Rig
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -94,18 +67,18 @@ def _shape(text: str) -> Shape:
 
 @functools.cache
 def _gpu() -> tuple["Rig", dict[str, Any]]:
-    from rig import Rig
+    from harness.rig import Rig
 
     rig = Rig()
     return rig, results.describe_gpu(rig.timer.gpu_name)
 
 
 def _rows(name: str, own_shapes: Sequence[Shape]) -> Iterator[Row]:
-    module, function = SECTIONS.get(name, "gemm.against_peers").split(".")
+    module, function = SECTIONS.get(name, "products.against_peers").split(".")
     arguments: list[object] = [] if name == "cpu" else [_gpu()[0]]
     if name not in SECTIONS:
         arguments.append(SUITES.get(name, own_shapes))
-    yield from getattr(importlib.import_module(module), function)(*arguments)
+    yield from getattr(importlib.import_module(f"sections.{module}"), function)(*arguments)
 
 
 def _run_section(name: str, own_shapes: Sequence[Shape], folder: Path, machine: dict[str, Any]) -> bool:

@@ -50,8 +50,8 @@ def grouped_mm(a, b, *, offs, bias=None, out_dtype=None):
 @pytest.fixture
 def bench(monkeypatch):
     monkeypatch.syspath_prepend(BENCH)
-    names = [path.stem for path in BENCH.glob("*.py")]
-    modules = types.SimpleNamespace(**{name: importlib.import_module(name) for name in ("run", "rig", "shapes")})
+    paths = {"run": "run", "rig": "harness.rig", "shapes": "harness.shapes"}
+    modules = types.SimpleNamespace(**{name: importlib.import_module(path) for name, path in paths.items()})
     shapes, shape = modules.shapes, modules.shapes.Shape
 
     importlib.import_module("torch._dynamo")
@@ -81,7 +81,7 @@ def bench(monkeypatch):
     shapes.REPACKED = small[0]
     shapes.GROUPED, shapes.MORE_GROUPED = [(4, shape(1, 16, 32))], [(2, shape(9, 16, 32))]
     shapes.MOE, shapes.MOE_TOKENS = [shapes.Experts(4, 2, 256, 128)], (1, 9)
-    layers = importlib.import_module("decoder_layers")
+    layers = importlib.import_module("sections.compiled_models")
     heads = {"hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
     layers.LLAMA.sizes.update(heads, intermediate_size=256)
     layers.QWEN.sizes.update(heads, moe_intermediate_size=32, num_experts=16)
@@ -94,8 +94,8 @@ def bench(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     monkeypatch.setitem(sys.modules, "torchao", None)  # It needs a GPU.
     yield modules.run
-    for name in names:
-        sys.modules.pop(name, None)
+    for name in [name for name in sys.modules if name.partition(".")[0] in {path.stem for path in BENCH.iterdir()}]:
+        del sys.modules[name]
 
 
 def test_every_section_is_saved_and_can_be_reported_again(bench, tmp_path):
@@ -127,7 +127,7 @@ def test_a_wrong_result_is_not_timed_and_a_refusal_is_reported(bench, tmp_path, 
 
 
 def test_a_decoder_layer_with_one_wrong_projection_is_not_timed(bench, tmp_path, monkeypatch):
-    layers = sys.modules["decoder_layers"]
+    layers = sys.modules["sections.compiled_models"]
 
     def convert_wrongly(layer, scope, convert=layers.convert):
         convert(layer, scope=scope)

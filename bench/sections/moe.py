@@ -3,17 +3,17 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-import shapes
 import torch
-from operands import BLOCK, E4M3_MAX, quantize_rows
-from results import Row
-from rig import Entrant, Rig
-from shapes import Experts
 from torch import Tensor
 from torch.nn import functional
 
 import fp8mm
 from fp8mm._measure.timer import cold_copies, graph_calls
+from harness import shapes
+from harness.operands import BLOCK, E4M3_MAX, quantize_rows
+from harness.results import Row
+from harness.rig import Entrant, Rig
+from harness.shapes import Experts
 
 # Two roundings to e4m3 move a result by about 5% of the typical one. This leaves room for the worst of 10^8 results.
 TOLERANCE = 0.6

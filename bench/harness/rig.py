@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from results import Row, is_ours
 
 from fp8mm._measure.timer import Graph, Timer
+from harness.results import Row, is_ours
 
 SUSTAINED_US = 200_000
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import shapes
-from results import Row, case
-from shapes import Shape
 
 import fp8mm
+from harness import shapes
+from harness.results import Row, case
+from harness.shapes import Shape
 
 ROUNDS = 5
 ROUND_FLOPS = 5e10  # past this, one round is steady enough

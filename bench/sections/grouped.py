@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 
 import numpy as np
-import shapes
 import torch
-from operands import cold, quantize_rows
-from results import Row, case
-from rig import Entrant, Rig
-from shapes import Shape
 
 import fp8mm
 from fp8mm._measure.timer import cold_copies, graph_calls
+from harness import shapes
+from harness.operands import cold, quantize_rows
+from harness.results import Row, case
+from harness.rig import Entrant, Rig
+from harness.shapes import Shape
 
 # Of the Dirichlet distribution that the experts' popularity is drawn from: it varies by about half its mean.
 CONCENTRATION = 4.0

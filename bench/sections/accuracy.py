@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-import shapes
 import torch
-from operands import quantize_rows
-from results import Row, case
-from rig import Rig
 
 import fp8mm
+from harness import shapes
+from harness.operands import quantize_rows
+from harness.results import Row, case
+from harness.rig import Rig
 
 
 def error_against_k(rig: Rig) -> Iterator[Row]:

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
-import shapes
 import torch
-from operands import Operands, quantize_rows
-from results import Row
-from rig import Entrant, Rig, compiled
-from shapes import Shape
 from torch.nn import functional
 
 import fp8mm
+from harness import shapes
+from harness.operands import Operands, quantize_rows
+from harness.results import Row
+from harness.rig import Entrant, Rig, compiled
+from harness.shapes import Shape
 
 # Two roundings to e4m3 move a result by about 5% of the typical one. This leaves room for the worst of 10^7 results.
 TOLERANCE = 0.5

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from rig import Entrant
-from shapes import Shape
 
 import fp8mm
 from fp8mm._measure.timer import cold_copies, graph_calls
+from harness.rig import Entrant
+from harness.shapes import Shape
 
 E4M3_MAX = 448.0
 BLOCK = 128

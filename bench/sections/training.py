@@ -5,15 +5,15 @@ import importlib.util
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import shapes
 import torch
-from results import Row, case
-from rig import Entrant, Rig, compiled, near, prepared_copy
-from shapes import Shape
 from torch import Tensor, nn
 from torch.nn import functional
 
 from fp8mm.torch import Linear, convert_for_training
+from harness import shapes
+from harness.results import Row, case
+from harness.rig import Entrant, Rig, compiled, near, prepared_copy
+from harness.shapes import Shape
 
 TOLERANCE = 0.15  # A gradient has passed through up to three FP8 products.
 BLOCK_CALLS, FROZEN_CALLS, GRAPH_CALLS = 4, 20, 2

@@ -4,14 +4,14 @@ import functools
 import statistics
 from collections.abc import Iterator, Sequence
 
-import shapes
 import torch
-from operands import Operands
-from results import Row
-from rig import Entrant, Rig, check
-from shapes import Shape
 
 from fp8mm._measure.timer import cold_copies, graph_calls
+from harness import shapes
+from harness.operands import Operands
+from harness.results import Row
+from harness.rig import Entrant, Rig, check
+from harness.shapes import Shape
 
 # Where a launch's blocks land can differ from one capture to the next, so one capture would not be a fair sample.
 CAPTURES = 3

@@ -1,17 +1,14 @@
 """The headline figures of each section, as tables of text."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from statistics import geometric_mean
 
-import shapes
-from results import Row, shape_of
-
-Table = list[list[str]]
-Groups = Mapping[str, Sequence[Row]]
+from harness import shapes
+from harness.results import Row, shape_of
+from harness.tables import Groups, Table, by_regime, each_case, mean_and_worst, speed_table, speedups
 
 ACTIVATIONS = ("relu", "silu", "gelu")
-QUALIFIERS = {"graph_us": " in a CUDA graph", "slowest_us": " in the slowest capture", "sustained_us": " sustained"}
 MOE_ENTRANTS = ("fp8mm", "fp8mm blocks", "torch rowwise", "torch bfloat16")
 MATMUL_PAIRS = [
     ("fp8mm", "rowwise"),
@@ -28,93 +25,61 @@ MATMUL_PAIRS = [
 
 def summarize(section: str, rows: Sequence[Row], roofline: Sequence[Row]) -> list[Table]:
     each = {row["case"]: [row] for row in rows}
-    if section == "decoder-layers":  # its cases have no M
-        return [_speed_table(each, [("fp8mm", "bfloat16"), ("fp8mm", "torchao rowwise")])]
-    by_regime = _by_regime(rows)
+    regimes = by_regime([row for row in rows if "m" in row])
     match section:
         case "error":
             return []
         case "roofline":
             return [_limits_table(rows)]
         case "sustained":
-            return [_speed_table(each, MATMUL_PAIRS, "sustained_us"), _rates_table(rows)]
+            return [speed_table(each, MATMUL_PAIRS, "sustained_us"), _rates_table(rows)]
         case "host":
             return [_host_table(rows)]
         case "layers" | "other-layers":
             pairs = [("fp8mm", "tensorwise"), ("fp8mm", "rowwise")]
-            return [_speed_table(by_regime, pairs), _speed_table(by_regime, pairs[:1], "slowest_us")]
+            return [speed_table(regimes, pairs), speed_table(regimes, pairs[:1], "slowest_us")]
         case "epilogues":
             by_k = {"K from 4096": [row for row in rows if row["k"] >= 4096]}
             by_k |= {"K near 1024": [row for row in rows if row["k"] < 4096], "all": list(rows)}
             pairs = [(f"fp8mm {name}", peer) for name in ACTIVATIONS for peer in ("fp8mm", f"separate {name}")]
-            return [_speed_table(by_k, [*pairs, ("fp8mm float32", "tensorwise float32")])]
+            return [speed_table(by_k, [*pairs, ("fp8mm float32", "tensorwise float32")])]
         case "mlp":
             peers = "fp8mm GEMMs alone", "compiled bfloat16", "compiled rowwise"
-            return [_speed_table(each | {"all": list(rows)}, [("fp8mm", peer) for peer in peers])]
+            return [speed_table(each | {"all": list(rows)}, [("fp8mm", peer) for peer in peers])]
         case "training":
             peers = "bfloat16 compiled", "torchao tensorwise compiled", "torchao rowwise compiled"
             pairs = [("fp8mm", "bfloat16"), *(("fp8mm compiled", peer) for peer in peers)]
-            return [_speed_table(each, pairs, measure) for measure in ("us", "graph_us")]
+            return [speed_table(each, pairs, measure) for measure in ("us", "graph_us")]
         case "frozen":
             pairs = [("fp8mm", "bfloat16"), ("fp8mm FP8 backward", "bfloat16")]
-            return [_speed_table(each, pairs, measure) for measure in ("us", "graph_us")]
+            return [speed_table(each, pairs, measure) for measure in ("us", "graph_us")]
         case "block-scales":
-            return [_speed_table(by_regime, [("fp8mm", peer) for peer in ("DeepGEMM", "blockwise", "fp8mm rowwise")])]
+            return [speed_table(regimes, [("fp8mm", peer) for peer in ("DeepGEMM", "blockwise", "fp8mm rowwise")])]
         case "quantize-modes":
             return [_passes_table(rows)]
         case "long-k" | "search":
-            return [_speed_table(each | {"all": list(rows)}, MATMUL_PAIRS[:2]), _share_table(each, roofline)]
+            return [speed_table(each | {"all": list(rows)}, MATMUL_PAIRS[:2]), _share_table(each, roofline)]
         case "invariant":
-            return [_speed_table(by_regime, [("fp8mm invariant", "fp8mm")])]
+            return [speed_table(regimes, [("fp8mm invariant", "fp8mm")])]
         case "odd-n":
-            return [_speed_table(by_regime, [("fp8mm", "fp8mm aligned"), ("fp8mm", "rowwise aligned")])]
+            return [speed_table(regimes, [("fp8mm", "fp8mm aligned"), ("fp8mm", "rowwise aligned")])]
         case "repack":
             return [_repack_table(rows)]
         case "quantize":
-            return [_speed_table(each, [("fp8mm", "compiled"), ("compiled for any M", "compiled")])]
+            return [speed_table(each, [("fp8mm", "compiled"), ("compiled for any M", "compiled")])]
         case "linear":
-            return [_speed_table(by_regime, [("fp8mm", "bfloat16"), ("fp8mm", "compiled + rowwise")])]
+            return [speed_table(regimes, [("fp8mm", "bfloat16"), ("fp8mm", "compiled + rowwise")])]
         case "grouped":
             main = [row for row in rows if (row["groups"], shape_of(row)) in shapes.GROUPED]
             groups = {"main cases": main, "others": [row for row in rows if row not in main]}
-            return [_speed_table(groups, [("fp8mm", "torch")])]
+            return [speed_table(groups, [("fp8mm", "torch")])]
         case "moe":
             by_routing = {row["routing"]: [each for each in rows if each["routing"] == row["routing"]] for row in rows}
             pairs = [(ours, peer) for ours in MOE_ENTRANTS[:2] for peer in MOE_ENTRANTS[2:]]
-            return [_speed_table(by_routing, pairs), _floor_table(by_routing, roofline)]
-        case "cpu":
-            return [_speed_table(each, [("fp8mm", "astype")])]
-    return [_speed_table(by_regime, MATMUL_PAIRS), _share_table(by_regime, roofline)]
-
-
-def speedups(rows: Iterable[Row], ours: str, peer: str, measure: str = "us") -> list[tuple[float, Row]]:
-    """The peer's time over ours, in each row that has both."""
-    timed = (row for row in rows if {ours, peer} <= row.get(measure, {}).keys())
-    return [(row[measure][peer] / row[measure][ours], row) for row in timed]
-
-
-def _by_regime(rows: Sequence[Row]) -> Groups:
-    groups = {name: [row for row in rows if shapes.regime_of(row["m"]) == name] for name in shapes.REGIMES}
-    return {name: members for name, members in groups.items() if members} | {"all": list(rows)}
-
-
-def _speed_table(groups: Groups, pairs: Sequence[tuple[str, str]], measure: str = "us") -> Table:
-    table = []
-    for ours, peer in pairs:
-        ratios = [speedups(rows, ours, peer, measure) for rows in groups.values()]
-        if any(ratios):
-            table.append([f"{ours} / {peer}", *map(_mean_and_worst, ratios)])
-    several = any(len(rows) > 1 for rows in groups.values())
-    title = "speed" + QUALIFIERS.get(measure, "")
-    return [[f"{title}: geometric mean (worst case)" if several else title, *groups], *table]
-
-
-def _mean_and_worst(ratios: Sequence[tuple[float, Row]]) -> str:
-    if not ratios:
-        return ""
-    worst, row = min(ratios, key=lambda pair: pair[0])
-    mean = f"{geometric_mean(ratio for ratio, _ in ratios):.3f}"
-    return mean if len(ratios) == 1 else f"{mean} ({worst:.3f} at {row['case']})"
+            return [speed_table(by_routing, pairs), _floor_table(by_routing, roofline)]
+        case _ if section == "shapes" or section in shapes.SUITES:
+            return [speed_table(regimes, MATMUL_PAIRS), _share_table(regimes, roofline)]
+    return [each_case(rows)]
 
 
 def _limits(roofline: Sequence[Row]) -> tuple[float, float] | None:
@@ -155,7 +120,7 @@ def _floor_table(groups: Groups, roofline: Sequence[Row]) -> Table:
     def share(rows: Sequence[Row], name: str) -> str:
         timed = [row for row in rows if name in row.get("us", {})]
         floors = [(max(row["weight_bytes"] / limits[0], row["flops"] / limits[1]), row) for row in timed]
-        return _mean_and_worst([(floor / row["us"][name], row) for floor, row in floors])
+        return mean_and_worst([(floor / row["us"][name], row) for floor, row in floors])
 
     return table + [[name, *(share(rows, name) for rows in groups.values())] for name in MOE_ENTRANTS]
 

@@ -10,7 +10,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from shapes import Shape
+from harness.shapes import Shape
 
 FORMAT_VERSION = 1
 

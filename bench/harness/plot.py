@@ -5,8 +5,9 @@ from statistics import geometric_mean
 
 import matplotlib
 from matplotlib.figure import Figure
-from results import Document
-from summary import speedups
+
+from harness.results import Document
+from harness.tables import speedups
 
 PEERS = {
     "bfloat16": ("bfloat16 matmul", "#999999"),

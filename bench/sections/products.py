@@ -4,14 +4,14 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
-import shapes
 import torch
-from operands import Operands
-from results import Row, case
-from rig import Entrant, Rig
-from shapes import Shape
 
 import fp8mm
+from harness import shapes
+from harness.operands import Operands
+from harness.results import Row, case
+from harness.rig import Entrant, Rig
+from harness.shapes import Shape
 
 
 def against_peers(rig: Rig, suite: Sequence[Shape]) -> Iterator[Row]:

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from results import Row
-from rig import Entrant, Rig, compiled, near, prepared_copy
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeDecoderLayer
 
 from fp8mm.torch import convert
+from harness.results import Row
+from harness.rig import Entrant, Rig, compiled, near, prepared_copy
 
 # One layer's weights are several times the L2 cache, so that repeating it keeps them as cold as a whole model would.
 CALLS, UNCAPTURED_CALLS = 4, 200

@@ -6,14 +6,14 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import shapes
 import torch
-from operands import Operands
-from results import Row, case
-from rig import Rig
 
 import fp8mm
 import fp8mm.torch
+from harness import shapes
+from harness.operands import Operands
+from harness.results import Row, case
+from harness.rig import Rig
 
 # A batch is so short that the launch queue never fills, so the host never waits for the GPU.
 BATCH = 100

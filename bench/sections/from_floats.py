@@ -4,16 +4,16 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import shapes
 import torch
 import torch._dynamo
-from operands import Operands, cold, quantize_rows
-from results import Row, case
-from rig import Entrant, Rig, compiled
 
 import fp8mm
 from fp8mm._measure.timer import cold_copies, graph_calls
 from fp8mm._ops.operations import quantize_both_ways
+from harness import shapes
+from harness.operands import Operands, cold, quantize_rows
+from harness.results import Row, case
+from harness.rig import Entrant, Rig, compiled
 
 Quantized = tuple[torch.Tensor, torch.Tensor]
 Quantizer = Callable[[torch.Tensor], Quantized]

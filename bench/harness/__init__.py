@@ -1,0 +1,1 @@
+"""What every section uses: shapes, operands, the race, and results on disk and in tables."""
