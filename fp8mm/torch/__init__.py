@@ -1,13 +1,15 @@
 """FP8 layers and functions for PyTorch, which work under torch.compile and in CUDA graphs."""
 
-from fp8mm.torch import functional
-from fp8mm.torch._convert import Conversion, convert, convert_for_training
-from fp8mm.torch._drop_ins import scaled_grouped_mm, scaled_mm
-from fp8mm.torch._experts import Experts
-from fp8mm.torch._functions import dequantize, grouped_matmul, linear, matmul, quantize
-from fp8mm.torch._linear import Linear
-from fp8mm.torch._moe import moe
-from fp8mm.torch._training import TrainingLinear
+from fp8mm.torch import _stored, functional
+from fp8mm.torch._convert.report import Conversion
+from fp8mm.torch._convert.swap import convert, convert_for_training
+from fp8mm.torch._layers.experts import Experts
+from fp8mm.torch._layers.linear import Linear
+from fp8mm.torch._layers.training import TrainingLinear
+from fp8mm.torch._libraries import hooks as _hooks  # noqa: F401
+from fp8mm.torch._ops.drop_ins import scaled_grouped_mm, scaled_mm
+from fp8mm.torch._ops.functions import dequantize, grouped_matmul, linear, matmul, quantize
+from fp8mm.torch._ops.moe import moe
 
 __all__ = [
     "Conversion",
@@ -26,3 +28,8 @@ __all__ = [
     "scaled_grouped_mm",
     "scaled_mm",
 ]
+
+_stored.offer_old_paths()
+# Pickles then name the public path, and files may move.
+for _name in {*__all__} - {"functional"}:
+    globals()[_name].__module__ = __name__

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8mm.torch import _drop_ins
-from fp8mm.torch._dispatch import not_a_tensor
-from fp8mm.torch._operators import grid_shape
+from fp8mm.torch._ops import drop_ins
+from fp8mm.torch._ops.dispatch import not_a_tensor
+from fp8mm.torch._ops.operators import grid_shape
 
 __all__ = ["scaled_grouped_mm", "scaled_mm"]
 
@@ -33,7 +33,7 @@ def scaled_mm(
     _check_contraction(contraction_dim, mat_a, mat_b)
     scale_a = _read_scale("a", mat_a, scale_a, scale_recipe_a, swizzle_a)
     scale_b = _read_scale("b", mat_b, scale_b, scale_recipe_b, swizzle_b)
-    return _drop_ins.scaled_mm(mat_a, mat_b, scale_a, scale_b, bias, None, output_dtype, use_fast_accum)
+    return drop_ins.scaled_mm(mat_a, mat_b, scale_a, scale_b, bias, None, output_dtype, use_fast_accum)
 
 
 def scaled_grouped_mm(
@@ -55,7 +55,7 @@ def scaled_grouped_mm(
     _check_contraction(contraction_dim, mat_a, mat_b)
     scale_a = _read_scale("a", mat_a, scale_a, scale_recipe_a, swizzle_a)
     scale_b = _read_scale("b", mat_b, scale_b, scale_recipe_b, swizzle_b)
-    return _drop_ins.scaled_grouped_mm(mat_a, mat_b, scale_a, scale_b, offs, bias, None, output_dtype, use_fast_accum)
+    return drop_ins.scaled_grouped_mm(mat_a, mat_b, scale_a, scale_b, offs, bias, None, output_dtype, use_fast_accum)
 
 
 def _check_contraction(contraction_dim: Sequence[int], mat_a: Tensor, mat_b: Tensor) -> None:

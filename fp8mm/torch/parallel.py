@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, parallel
 
-from fp8mm.torch._linear import Linear, _forward
+from fp8mm.torch._layers.linear import Linear, _forward
 
 __all__ = ["ColwiseParallel", "RowwiseParallel"]
 

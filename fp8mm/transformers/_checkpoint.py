@@ -25,8 +25,9 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from fp8mm.torch._checkpoints import AMAX_LIMIT_KEY
-from fp8mm.torch._recognize import experts_form, may_be_experts, may_be_linear
+from fp8mm.torch._convert.recognize import experts_form, may_be_linear
+from fp8mm.torch._formats.checkpoints import AMAX_LIMIT_KEY
+from fp8mm.torch._layers.experts import may_be_experts
 from fp8mm.transformers._formats import Format
 from fp8mm.transformers._scales import Scale, fit, spread
 

@@ -6,7 +6,7 @@ Skip lists and targets are not read: the tensors on disk show exactly which laye
 from dataclasses import dataclass
 from typing import Any
 
-from fp8mm.torch._operators import WEIGHT_BLOCKS
+from fp8mm.torch._ops.operators import WEIGHT_BLOCKS
 
 _UNQUANTIZED = "Load the unquantized checkpoint instead, which is quantized on the way."
 

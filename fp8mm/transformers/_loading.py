@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 from transformers.utils import cached_file
 
 from fp8mm._ops.options import check_linear_options
-from fp8mm.torch._frozen import parse_block
+from fp8mm.torch._layers.frozen import parse_block
 from fp8mm.transformers._formats import Format, read_format
 from fp8mm.transformers._quantizer import Options
 

@@ -14,10 +14,10 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fp8mm._ops.quantized import pack
 from fp8mm.torch import Linear, convert, dequantize, quantize
-from fp8mm.torch._convert import _matcher, _names_by_layer
-from fp8mm.torch._frozen import FrozenModule, zero_weight
-from fp8mm.torch._fusion import fuse
-from fp8mm.torch._pretrained import fp8_weights, record_format
+from fp8mm.torch._convert.fusion import fuse
+from fp8mm.torch._convert.swap import _matcher, _names_by_layer
+from fp8mm.torch._layers.frozen import FrozenModule, zero_weight
+from fp8mm.torch._libraries.pretrained import fp8_weights, record_format
 from fp8mm.transformers._checkpoint import Checkpoint, Weight
 from fp8mm.transformers._formats import Format
 

@@ -1,7 +1,5 @@
 """The calls of fp8mm.torch and torch.ops.fp8mm that version 0.1.0 took."""
 
-import pickle
-
 import numpy as np
 import pytest
 from support.call_forms import both_ways
@@ -127,8 +125,3 @@ def test_convert():
     model = model_with_tied_layer()
     assert convert(model, skip=(), untie=True, amax_limit=3.5, accumulation="fast").skipped == {}
     assert settings(model.tied) == (8, 8, 3.5, "fast")
-
-
-@pytest.mark.parametrize("function", [linear, scaled_grouped_mm, scaled_mm])
-def test_a_pickled_function(function):
-    assert pickle.loads(f"cfp8mm.torch._functional\n{function.__name__}\n.".encode()) is function

@@ -10,7 +10,7 @@ from support.torch_operands import device_fixture, torch  # noqa: F401
 from torch import nn
 
 from fp8mm.torch import Linear, convert
-from fp8mm.torch._operators import LINEAR
+from fp8mm.torch._ops.operators import LINEAR
 
 
 class Mlp(nn.Module):

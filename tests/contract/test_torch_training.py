@@ -288,6 +288,6 @@ def test_convert_gives_fused_layers_the_fp8_backward_and_they_compile(device):
     model, x = nn.Sequential(Gated()).to(device), torch.randn(40, 64, device=device, requires_grad=True)
     convert(model, scope="all", fp8_backward=True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.delattr(fp8mm.torch._gradients, "_dense_weight")
+        patch.delattr(fp8mm.torch._ops.gradients, "_dense_weight")
         expected = passes(model, x)
     torch.testing.assert_close(passes(model, x, torch.compile(model, fullgraph=True, backend="aot_eager")), expected)

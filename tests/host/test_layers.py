@@ -1,5 +1,7 @@
 """The package's folders are layers, and imports point only down them."""
 
+import ast
+import graphlib
 import re
 from pathlib import Path
 
@@ -57,3 +59,31 @@ def test_every_spelling_of_an_upward_import_is_noticed():
         ("import fp8mm", "fp8mm"),
     ]:
         assert upward_imports("_planner", line) == {layer}
+
+
+# These are the rooms of fp8mm/torch, from the top. Importing fp8mm.torch itself counts as importing "__init__".
+ROOMS = ["__init__", "_stored", "functional", "parallel", "_convert", "_libraries", "_layers", "_formats", "_ops"]
+
+
+def torch_imports():
+    """Maps each file of fp8mm/torch to those of its files that it imports, anywhere in its text."""
+    folder = PACKAGE / "torch"
+    files = {".".join(file.relative_to(folder).with_suffix("").parts): file for file in folder.rglob("*.py")}
+    graph = {name: set() for name in files}
+    for name, file in files.items():
+        for node in ast.walk(ast.parse(file.read_text())):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+                if (parts := (prefix + alias.name).split("."))[:2] == ["fp8mm", "torch"]:
+                    paths = (".".join(parts[2:end]) for end in range(len(parts), 2, -1))
+                    graph[name].add(next((path for path in paths if path in files), "__init__"))
+    return graph
+
+
+def test_the_rooms_of_torch_import_downward_and_in_no_circle():
+    graph = torch_imports()
+    graph["_ops.gradients"].discard("__init__")  # A gradient looks up the public functions only when it is needed.
+    depth = {name: ROOMS.index(name.partition(".")[0]) for name in graph}
+    assert {(name, other) for name in graph for other in graph[name] if depth[other] < depth[name]} == set()
+    assert "_layers.linear" in graph["parallel"]
+    graphlib.TopologicalSorter(graph).prepare()

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from fp8mm._ops.quantized import Quantized, pack
-from fp8mm.torch._dispatch import FP8_TYPES, data_of
-from fp8mm.torch._operators import DEQUANTIZE, LINEAR, MATMUL, QUANTIZE
+from fp8mm.torch._ops.dispatch import FP8_TYPES, data_of
+from fp8mm.torch._ops.operators import DEQUANTIZE, LINEAR, MATMUL, QUANTIZE
 
 _Operand: TypeAlias = Tensor | Quantized[Tensor]
 _Scale: TypeAlias = Tensor | float | None

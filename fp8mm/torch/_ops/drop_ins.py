@@ -7,8 +7,8 @@ from typing import ParamSpec
 import torch
 from torch import Tensor
 
-from fp8mm.torch._dispatch import not_a_tensor
-from fp8mm.torch._functions import multiply
+from fp8mm.torch._ops.dispatch import not_a_tensor
+from fp8mm.torch._ops.functions import multiply
 
 _Parameters = ParamSpec("_Parameters")
 

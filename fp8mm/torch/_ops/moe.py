@@ -7,9 +7,9 @@ from torch import Tensor
 
 import fp8mm
 from fp8mm._ops.quantized import Quantized
-from fp8mm.torch._dispatch import Operator
-from fp8mm.torch._functions import result_types
-from fp8mm.torch._gradients import residual_gradient
+from fp8mm.torch._ops.dispatch import Operator
+from fp8mm.torch._ops.functions import result_types
+from fp8mm.torch._ops.gradients import residual_gradient
 
 _Weight: TypeAlias = tuple[Tensor, Tensor | float]
 

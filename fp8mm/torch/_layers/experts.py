@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from fp8mm._ops.options import check_linear_options
 from fp8mm._ops.quantized import Quantized, pack
-from fp8mm.torch._checkpoints import CheckpointError, read_expert_scale
-from fp8mm.torch._frozen import FrozenModule, parse_block, zero_weight
-from fp8mm.torch._functions import grouped_matmul, linear, quantize
-from fp8mm.torch._gradients import ACTIVATIONS, activate
-from fp8mm.torch._moe import moe
-from fp8mm.torch._operators import grid_shape
+from fp8mm.torch._formats.checkpoints import CheckpointError, read_expert_scale
+from fp8mm.torch._layers.frozen import FrozenModule, parse_block, zero_weight
+from fp8mm.torch._ops.functions import grouped_matmul, linear, quantize
+from fp8mm.torch._ops.gradients import ACTIVATIONS, activate
+from fp8mm.torch._ops.moe import moe
+from fp8mm.torch._ops.operators import grid_shape
 
 _MOST_EXPERTS = 1024  # This is the limit of fp8mm.moe.
 
@@ -123,3 +123,8 @@ class Experts(FrozenModule):
                 state_dict[f"{prefix}{name}_scale"] = scale
         super()._load_from_state_dict(state_dict, prefix, *others)
         self._align_weights()
+
+
+def may_be_experts(module: nn.Module) -> bool:
+    down = module._parameters.get("down_proj")
+    return down is not None and down.dim() == 3

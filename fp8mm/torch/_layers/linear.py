@@ -10,12 +10,18 @@ from torch import Tensor, nn
 import fp8mm
 from fp8mm._ops.options import check_linear_options
 from fp8mm._ops.quantized import pack
-from fp8mm.torch._checkpoints import AMAX_LIMIT_KEY, BLOCK_SCALE_KEY, ZERO_POINT_KEY, CheckpointError, read_scales
-from fp8mm.torch._dispatch import needs_operator
-from fp8mm.torch._frozen import FrozenModule, parse_block, zero_weight
-from fp8mm.torch._functions import linear, quantize
-from fp8mm.torch._operators import grid_shape
-from fp8mm.torch._shared_input import SharedInput
+from fp8mm.torch._formats.checkpoints import (
+    AMAX_LIMIT_KEY,
+    BLOCK_SCALE_KEY,
+    ZERO_POINT_KEY,
+    CheckpointError,
+    read_scales,
+)
+from fp8mm.torch._layers.frozen import FrozenModule, parse_block, zero_weight
+from fp8mm.torch._layers.shared_input import SharedInput
+from fp8mm.torch._ops.dispatch import needs_operator
+from fp8mm.torch._ops.functions import linear, quantize
+from fp8mm.torch._ops.operators import grid_shape
 
 # torch.fx.symbolic_trace then records each call of this function, and does not look inside.
 torch.fx.wrap("_forward")

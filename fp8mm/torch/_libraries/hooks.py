@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from fp8mm.torch import _adapters, _data_parallel, _pretrained
+from fp8mm.torch._layers.frozen import FrozenModule
+from fp8mm.torch._libraries import adapters, data_parallel, pretrained
 
 _METHODS = (
-    ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained", _pretrained.save_pretrained),
-    ("peft.tuners.tuners_utils", "BaseTuner", "inject_adapter", _adapters.inject_adapter),
+    ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained", pretrained.save_pretrained),
+    ("peft.tuners.tuners_utils", "BaseTuner", "inject_adapter", adapters.inject_adapter),
 )
 
 
@@ -37,8 +38,8 @@ def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> N
     # The compiler traces this when a model slices its list of layers.
     if not torch.compiler.is_compiling() and child is not None:
         integrate()
-        _adapters.on_registration(parent, name, child)
-        _data_parallel.on_registration(parent, child)
+        adapters.on_registration(parent, name, child)
+        data_parallel.on_registration(parent, child)
 
 
 @cache
@@ -50,3 +51,6 @@ def _wrap(cls: type, name: str, wrapper: Callable[..., Any]) -> None:
         return wrapper(method, self, *arguments, **options)
 
     setattr(cls, name, wrapped)
+
+
+FrozenModule.on_creation.append(integrate)

@@ -11,8 +11,8 @@ from torch import Tensor
 
 import fp8mm
 from fp8mm._ops.operations import quantize_both_ways
-from fp8mm.torch._dispatch import FP8_TYPES, Operator
-from fp8mm.torch._gradients import DEFAULT_RMS_EPS, keep_for_linear, linear_gradients, residual_gradient
+from fp8mm.torch._ops.dispatch import FP8_TYPES, Operator
+from fp8mm.torch._ops.gradients import DEFAULT_RMS_EPS, keep_for_linear, linear_gradients, residual_gradient
 
 PITCH_BYTES = 16
 WEIGHT_BLOCKS = ((128, 128), (1, 128))

@@ -1,15 +1,12 @@
 """Reads one layer's scales from the layouts of FP8 checkpoints, and refuses what would load wrongly."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from fp8mm.torch._operators import grid_shape
-
-if TYPE_CHECKING:
-    from fp8mm.torch._linear import Linear
+from fp8mm.torch._ops.operators import grid_shape
 
 AMAX_LIMIT_KEY = "input_scale_ub"  # This is its name in fbgemm_fp8 checkpoints.
 BLOCK_SCALE_KEY = "weight_scale_inv"  # DeepSeek and Qwen use this name, although the scale is a multiplier.
@@ -17,11 +14,18 @@ ZERO_POINT_KEY = "weight_zero_point"
 _REQUANTIZE = "Load the unquantized weights into the original model, then call fp8mm.torch.convert."
 
 
+class Layer(Protocol):
+    in_features: int
+    out_features: int
+    block: tuple[int, int] | None
+    amax_limit: float | None
+
+
 class CheckpointError(Exception):
     """The message starts with a key, less its layer's prefix."""
 
 
-def read_scales(layer: "Linear", entries: dict[str, Any]) -> dict[str, Tensor]:
+def read_scales(layer: Layer, entries: dict[str, Any]) -> dict[str, Tensor]:
     """Returns the scales among a layer's entries, with the names, shapes and type that the layer keeps them in."""
     _check_codes("weight", entries)
     scales = {
@@ -85,7 +89,7 @@ def _decode_exponents(key: str, scale: Tensor) -> Tensor:
     return scale
 
 
-def _read_row_scale(layer: "Linear", entries: dict[str, Any]) -> Tensor | None:
+def _read_row_scale(layer: Layer, entries: dict[str, Any]) -> Tensor | None:
     rows, use_blocks = layer.out_features, "pass block=(128, 128) to fp8mm.torch.convert or to Linear"
     if BLOCK_SCALE_KEY in entries:
         raise CheckpointError(
@@ -104,7 +108,7 @@ def _read_row_scale(layer: "Linear", entries: dict[str, Any]) -> Tensor | None:
     return scale.reshape(rows, 1)
 
 
-def _read_grid(layer: "Linear", entries: dict[str, Any]) -> Tensor | None:
+def _read_grid(layer: Layer, entries: dict[str, Any]) -> Tensor | None:
     if BLOCK_SCALE_KEY in entries and "weight_scale" in entries:
         raise CheckpointError(f"{BLOCK_SCALE_KEY} and weight_scale are two names for one scale. Leave out one of them.")
     key = BLOCK_SCALE_KEY if BLOCK_SCALE_KEY in entries else "weight_scale"
@@ -121,7 +125,7 @@ def _read_grid(layer: "Linear", entries: dict[str, Any]) -> Tensor | None:
     return _decode_exponents(key, scale).reshape(rows, columns)
 
 
-def _read_input_scale(layer: "Linear", entries: dict[str, Any]) -> Tensor | None:
+def _read_input_scale(layer: Layer, entries: dict[str, Any]) -> Tensor | None:
     """Also checks the limit, which a fixed scale excludes."""
     scale: Tensor | None = entries.get("input_scale")
     limit = entries.get(AMAX_LIMIT_KEY)

@@ -1,17 +1,14 @@
 """Layers that take the same input, with their weights end to end so that one product serves them all."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fp8mm._ops.quantized import pack
-from fp8mm.torch._frozen import zero_weight
-from fp8mm.torch._functions import linear
-
-if TYPE_CHECKING:
-    from fp8mm.torch._linear import Linear
+from fp8mm.torch._layers.frozen import zero_weight
+from fp8mm.torch._ops.functions import linear
 
 
 class SharedInput:
@@ -21,7 +18,7 @@ class SharedInput:
     weights alive after their model is deleted.
     """
 
-    def __init__(self, layers: Sequence["Linear"]) -> None:
+    def __init__(self, layers: Sequence[Any]) -> None:
         self.buffers: list[dict[str, Any]] = [layer._buffers for layer in layers]
         self.parameters = [layer._parameters for layer in layers]
         self.sizes = [layer.out_features for layer in layers]
@@ -83,7 +80,7 @@ class SharedInput:
                 return False
         return len({each["bias"] is None for each in self.parameters}) == 1
 
-    def multiply(self, x: Tensor, layer: "Linear", **epilogue: Any) -> Tensor:
+    def multiply(self, x: Tensor, layer: Any, **epilogue: Any) -> Tensor:
         """Returns all the layers' results side by side, under the options of any one of them."""
         assert self.whole is not None
         biases: list[Any] = [each["bias"] for each in self.parameters]
@@ -91,7 +88,7 @@ class SharedInput:
         weight = pack(*self.whole, "e4m3", self.block)
         return linear(x, weight, None, bias, **_options(layer), **epilogue)
 
-    def result_for(self, layer: "Linear", x: Tensor) -> Tensor | None:
+    def result_for(self, layer: Any, x: Tensor) -> Tensor | None:
         """The first layer computes for all. Another gets its part if it was given the very same tensor."""
         if not isinstance(x, Tensor):  # torch.fx records each layer's own call.
             return None
@@ -104,7 +101,7 @@ class SharedInput:
         return entry[1] if entry is not None and entry[0] is x else None
 
 
-def _options(layer: "Linear") -> dict[str, Any]:
+def _options(layer: Any) -> dict[str, Any]:
     return {"amax_limit": layer.amax_limit, "accumulation": layer.accumulation, "fp8_backward": layer.fp8_backward}
 
 

@@ -9,19 +9,17 @@ from typing import Any, TypeAlias
 from torch import Tensor, nn
 
 from fp8mm._ops.options import check_linear_options
-from fp8mm.torch._adapters import reasons_from_adapters
-from fp8mm.torch._checkpoints import dequantize_on_load
-from fp8mm.torch._data_parallel import exempt_from_broadcast
-from fp8mm.torch._experts import Experts
-from fp8mm.torch._frozen import parse_block
-from fp8mm.torch._fusion import fuse
-from fp8mm.torch._linear import Linear
-from fp8mm.torch._readers import attribute_reads
-from fp8mm.torch._recognize import computes_linear, experts_form, linear_weight, may_be_experts, may_be_linear
-from fp8mm.torch._report import Conversion, bytes_of, float_matrices
-from fp8mm.torch._training import TrainingLinear
-
-__all__ = ["Conversion", "convert", "convert_for_training"]  # Release 0.1's pickles look for Conversion here.
+from fp8mm.torch._convert.fusion import fuse
+from fp8mm.torch._convert.readers import attribute_reads
+from fp8mm.torch._convert.recognize import computes_linear, experts_form, linear_weight, may_be_linear
+from fp8mm.torch._convert.report import Conversion, bytes_of, float_matrices
+from fp8mm.torch._formats.checkpoints import dequantize_on_load
+from fp8mm.torch._layers.experts import Experts, may_be_experts
+from fp8mm.torch._layers.frozen import parse_block
+from fp8mm.torch._layers.linear import Linear
+from fp8mm.torch._layers.training import TrainingLinear
+from fp8mm.torch._libraries.adapters import reasons_from_adapters
+from fp8mm.torch._libraries.data_parallel import exempt_from_broadcast
 
 _Predicate: TypeAlias = Callable[[str, nn.Module], bool]
 _HEAD = "lm_head"

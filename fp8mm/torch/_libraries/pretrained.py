@@ -11,11 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from fp8mm._ops.quantized import pack
-from fp8mm.torch._checkpoints import AMAX_LIMIT_KEY
-from fp8mm.torch._experts import Experts
-from fp8mm.torch._functions import dequantize
-from fp8mm.torch._linear import Linear
-from fp8mm.torch._recognize import may_be_experts
+from fp8mm.torch._formats.checkpoints import AMAX_LIMIT_KEY
+from fp8mm.torch._layers.experts import Experts, may_be_experts
+from fp8mm.torch._layers.linear import Linear
+from fp8mm.torch._ops.functions import dequantize
 
 # A layer's block, and whether its input has a fixed scale.
 _Scheme: TypeAlias = tuple[tuple[int, int] | None, bool]

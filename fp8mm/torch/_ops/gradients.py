@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import fp8mm.torch  # Its functions are looked up when a gradient is needed, since they are built on this module.
 from fp8mm._ops.quantized import pack
-from fp8mm.torch._dispatch import Arguments
+from fp8mm.torch._ops.dispatch import Arguments
 
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda sums: sums,

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from fp8mm.torch._frozen import FrozenModule
+from fp8mm.torch._layers.frozen import FrozenModule
 
 _IGNORED = "_ddp_params_and_buffers_to_ignore"
 

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8mm.torch._gradients import ACTIVATIONS, activate
-from fp8mm.torch._linear import Linear
-from fp8mm.torch._shared_input import is_undisturbed
+from fp8mm.torch._layers.linear import Linear
+from fp8mm.torch._layers.shared_input import is_undisturbed
+from fp8mm.torch._ops.gradients import ACTIVATIONS, activate
 
 _WIDTH, _INNER = 8, 6
 # The tokens' magnitudes span this range, so that a clamp shows.
@@ -45,11 +45,6 @@ class GatedForm:
 def may_be_linear(module: nn.Module) -> bool:
     """Says whether this is an nn.Linear, or has the attributes of transformers' Conv1D."""
     return isinstance(module, nn.Linear) or ({"nf", "nx"} <= vars(module).keys() and "weight" in module._parameters)
-
-
-def may_be_experts(module: nn.Module) -> bool:
-    down = module._parameters.get("down_proj")
-    return down is not None and down.dim() == 3
 
 
 def linear_weight(layer: Any) -> Tensor:

@@ -1,22 +1,23 @@
 """What the FP8 modules have in common: buffers that keep their types and their padding."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
-from fp8mm.torch._operators import PITCH_BYTES, WEIGHT_BLOCKS, padded_pitch
+from fp8mm.torch._ops.operators import PITCH_BYTES, WEIGHT_BLOCKS, padded_pitch
 
 
 class FrozenModule(nn.Module):
     """A module whose buffers are e4m3 weights and their scales."""
 
+    on_creation: ClassVar[list[Callable[[], None]]] = []
+
     def __new__(cls, *_arguments: Any, **_options: Any) -> Self:
         """Unlike `__init__`, this also runs for a module that is unpickled."""
-        from fp8mm.torch._libraries import integrate  # That module imports this one.
-
-        integrate()
+        for callback in FrozenModule.on_creation:
+            callback()
         return super().__new__(cls)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

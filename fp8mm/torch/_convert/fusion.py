@@ -12,10 +12,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fp8mm.torch._linear import Linear
-from fp8mm.torch._readers import children_called_alike
-from fp8mm.torch._recognize import GatedForm, gated_form
-from fp8mm.torch._shared_input import SharedInput, is_undisturbed
+from fp8mm.torch._convert.readers import children_called_alike
+from fp8mm.torch._convert.recognize import GatedForm, gated_form
+from fp8mm.torch._layers.linear import Linear
+from fp8mm.torch._layers.shared_input import SharedInput, is_undisturbed
 
 _GATE_ALIGNMENT = 8  # A gated product would repack a weight whose halves have any other multiple of rows.
 

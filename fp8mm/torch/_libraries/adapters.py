@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from fp8mm._ops.quantized import pack
-from fp8mm.torch._experts import Experts
-from fp8mm.torch._functions import dequantize, quantize
-from fp8mm.torch._linear import Linear
+from fp8mm.torch._layers.experts import Experts
+from fp8mm.torch._layers.linear import Linear
+from fp8mm.torch._ops.functions import dequantize, quantize
 
 _BASE = "base_layer"
 _ADAPT_FIRST = "Add the adapter to the unquantized model and then call convert, which leaves such layers in float."

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from fp8mm._ops.quantized import Quantized, pack
-from fp8mm.torch._functions import default_dtype, linear, matmul, quantize
-from fp8mm.torch._operators import QUANTIZE_BOTH_WAYS
+from fp8mm.torch._ops.functions import default_dtype, linear, matmul, quantize
+from fp8mm.torch._ops.operators import QUANTIZE_BOTH_WAYS
 
 # torch.fx.symbolic_trace then records each call of this function, and does not look inside.
 torch.fx.wrap("_forward")

@@ -1,0 +1,1 @@
+"""How checkpoints name and store FP8 weights and scales. Nothing here knows a module."""

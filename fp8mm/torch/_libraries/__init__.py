@@ -1,0 +1,1 @@
+"""What transformers, peft and DistributedDataParallel need to know about FP8 layers."""

@@ -1,0 +1,1 @@
+"""The operators, their gradients, and the functions that call them."""
