@@ -7,7 +7,7 @@ from pathlib import Path
 
 from harness import results
 from harness.results import Document, Row
-from harness.tables import Table
+from harness.tables import Table, markdown
 from sections.summaries import summarize
 
 MEASURES = {
@@ -32,8 +32,8 @@ def write_report(folder: Path) -> str:
         timed = any("us" in row for row in rows)
         measured = [_measure_table(rows, name) for name in MEASURES if name != "error" or not timed]
         headlines = summarize(section, rows, roofline) or measured
-        summary += heading + _problems(document) + [_markdown(table) for table in headlines if len(table) > 1]
-        details += heading + [_markdown(table) for table in measured if len(table) > 1]
+        summary += heading + _problems(document) + [markdown(table) for table in headlines if len(table) > 1]
+        details += heading + [markdown(table) for table in measured if len(table) > 1]
     for name, blocks in (("summary.md", summary), ("tables.md", details)):
         (folder / name).write_text("\n\n".join(blocks) + "\n")
     if documents.get("suite", {}).get("rows") and importlib.util.find_spec("matplotlib"):
@@ -72,12 +72,6 @@ def _measure_table(rows: Sequence[Row], measure: str) -> Table:
         cells = [number.format(row[measure][name]) if name in row[measure] else "" for name in names]
         table.append([row["case"], *cells, *(str(row[key]) for key in notes)])
     return table
-
-
-def _markdown(table: Table) -> str:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = [table[0], ["-" * width for width in widths], *table[1:]]
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
 
 
 def main() -> None:

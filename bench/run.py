@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from fp8mm._cuda.devices import unavailable_reason
 from harness import results
 from harness.results import Row
-from harness.shapes import SUITES, Shape
+from harness.shapes import SUITES, Shape, parse
 from report import write_report
 from sections import ALL, SECTIONS
 
@@ -40,7 +40,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         metavar="SECTION",
         help=f"any of {', '.join(known)}. The default is roofline and suite; all is {', '.join(ALL)}",
     )
-    parser.add_argument("--shapes", nargs="+", type=_shape, default=[], metavar="MxNxK", help="shapes of your own")
+    parser.add_argument("--shapes", nargs="+", type=parse, default=[], metavar="MxNxK", help="shapes of your own")
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="folder to write (default: %(default)s)")
     parser.add_argument("--commit", help="the commit to record, where git cannot tell")
     arguments = parser.parse_args(argv)
@@ -56,13 +56,6 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         if not importlib.util.find_spec("torch"):
             parser.error("the peers need PyTorch: install fp8mm[bench], or use `fp8mm bench`")
     return arguments
-
-
-def _shape(text: str) -> Shape:
-    sizes = text.split("x")
-    if len(sizes) != 3 or not all(size.isdecimal() and int(size) for size in sizes):
-        raise argparse.ArgumentTypeError(f"{text!r} is not three positive sizes, such as 16x4096x4096")
-    return Shape(*map(int, sizes))
 
 
 @functools.cache

@@ -22,6 +22,11 @@ def quantize_rows(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return (x.float() / scale).clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn), scale
 
 
+def empty_block_scales(m: int, k: int, device: torch.device) -> torch.Tensor:
+    """Returns room for the scales of a's blocks. They are M-major with aligned columns, as DeepGEMM takes them."""
+    return torch.empty(-(-k // BLOCK), -(-m // 4) * 4, device=device).T[:m]
+
+
 def cold(x: torch.Tensor, copies: int) -> Callable[[int], torch.Tensor]:
     """Gives each call in turn another copy of x, with x's strides."""
     tensors = [x] + [x.clone() for _ in range(copies - 1)]

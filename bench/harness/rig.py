@@ -4,7 +4,7 @@ import copy
 import functools
 import types
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -33,6 +33,20 @@ class Rig:
         self.device = torch.device("cuda", self.timer.ordinal)
         torch.cuda.set_device(self.device)
         torch.cuda.set_stream(torch.cuda.ExternalStream(self.timer.stream, self.device))  # type: ignore[no-untyped-call]
+        self.counters = torch.zeros(1024, device=self.device)
+        self.foreign_kernel()  # A capture must not be the first to load it.
+
+    def foreign_kernel(self, _index: int = 0) -> None:
+        self.counters.add_(1)
+
+    def unchained(self, entrant: Entrant) -> Entrant:
+        """Puts a small PyTorch kernel before each call, so that launches cannot overlap. Its time is counted too."""
+
+        def call(index: int) -> object:
+            self.foreign_kernel()
+            return entrant.call(index)
+
+        return replace(entrant, call=call)
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()

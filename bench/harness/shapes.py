@@ -1,5 +1,6 @@
 """The problems that the benchmarks run. Weights are N x K."""
 
+import argparse
 import random
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -33,6 +34,13 @@ QWEN25_32B = [(7168, 5120), (5120, 5120), (55296, 5120), (5120, 27648)]
 DEEPSEEK_V3 = [(2112, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048)]
 
 
+def parse(text: str) -> Shape:
+    sizes = text.split("x")
+    if len(sizes) != 3 or not all(size.isdecimal() and int(size) for size in sizes):
+        raise argparse.ArgumentTypeError(f"{text!r} is not three positive sizes, such as 16x4096x4096")
+    return Shape(*map(int, sizes))
+
+
 def regime_of(m: int) -> str:
     return next((name for name, rows in REGIMES.items() if m in rows), "prefill")
 
@@ -52,52 +60,11 @@ def _one_per_regime(weights: Sequence[tuple[int, int]]) -> list[Shape]:
     return shapes
 
 
-def random_shapes(count: int, seed: int) -> list[Shape]:
-    """Each regime in turn, with every size uniform in its logarithm, and at most about 0.3 ms of work."""
-    rng, shapes = random.Random(seed), list[Shape]()
-
-    def draw(least: int, most: int, step: int = 1) -> int:
-        size: float = least * (most / least) ** rng.random()
-        return step * round(size / step)
-
-    while len(shapes) < count:
-        rows = list(REGIMES.values())[len(shapes) % len(REGIMES)]
-        shape = Shape(draw(rows[0], rows[-1]), draw(768, 40960, 64), draw(512, 20480, 128))
-        if 1.3e6 < shape.n * shape.k < 3e8 and shape.flops < 4.5e11:
-            shapes.append(shape)
-    return shapes
-
-
 # The products of one decoder layer, in the order in which it runs them.
 LAYERS = {"Llama 3 8B": LLAMA3_8B, "Llama 3 70B / 8": LLAMA3_70B_ON_8_GPUS}
 OTHER_LAYERS = {"Llama 3 70B": LLAMA3_70B, "Qwen2.5 7B": QWEN25_7B, "Qwen2.5 32B": QWEN25_32B}
 SUITE_ROWS = (1, 16, 64, 128, 256, 512, 1024, 4096, 8192)
 OTHER_ROWS = (1, 8, 40, 200, 1500)
-
-
-def random_long_shapes(count: int, seed: int) -> list[Shape]:
-    """Returns shapes with few results and a long K, of at most about 0.3 ms of work."""
-    rng, shapes = random.Random(seed), list[Shape]()
-    while len(shapes) < count:
-        m, n, k = (round(least * (most / least) ** rng.random()) for least, most in ((2, 128), (4, 128), (128, 4096)))
-        shape = Shape(16 * m, 16 * n, 128 * k)
-        if shape.traffic < 4e8 and shape.flops < 3e11:
-            shapes.append(shape)
-    return shapes
-
-
-def random_grouped_shapes(count: int, seed: int) -> list[tuple[int, Shape]]:
-    """Returns counts of groups, each with a shape whose M counts the rows of all. There are 1 to 1024 rows a group."""
-    rng, shapes = random.Random(seed), list[tuple[int, Shape]]()
-    while len(shapes) < count:
-        groups, rows, n, k = (
-            round(least * (most / least) ** rng.random()) for least, most in ((8, 256), (1, 1024), (4, 112), (2, 112))
-        )
-        shape = Shape(groups * rows, 128 * n, 128 * k)
-        if 3e7 < groups * shape.n * shape.k < 5e8 and shape.flops < 4.5e11:
-            shapes.append((groups, shape))
-    return shapes
-
 
 SUITES = {
     "suite": _cross(SUITE_ROWS, LLAMA3_8B + LLAMA3_70B_ON_8_GPUS),
@@ -132,7 +99,7 @@ EPILOGUES = [
 ]
 # Llama 3 8B's MLP has this width and this inner width.
 MLP, MLP_ROWS = (4096, 14336), (1, 16, 128, 512, 4096)
-BLOCK_SCALED = _cross((1, 16, 64, 128, 256, 512, 1024, 4096), LLAMA3_8B + LLAMA3_70B_ON_8_GPUS + DEEPSEEK_V3)
+BLOCK_SCALED = SUITES["suite"] + _cross(SUITE_ROWS[:-1], DEEPSEEK_V3)
 ERROR_AGAINST_K = [Shape(2048, 2048, k) for k in (128, 1024, 4096, 16384, 65536)]
 HOST = [Shape(16, 4096, 4096), Shape(1024, 4096, 4096)]
 # No other section uses this weight, so every M up to this one is new to the libraries.

@@ -48,3 +48,9 @@ def each_case(rows: Sequence[Row]) -> Table:
     pairs = [(ours, peer) for ours in names for peer in names if is_ours(ours) and not is_ours(peer)]
     groups = {row["case"]: [row] for row in rows} | ({"all": list(rows)} if len(rows) > 1 else {})
     return [list(line) for line in zip(*speed_table(groups, pairs), strict=True)]
+
+
+def markdown(table: Table) -> str:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = [table[0], ["-" * width for width in widths], *table[1:]]
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

@@ -1,6 +1,5 @@
 """Sections that time matmul on the GPU."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
@@ -20,7 +19,7 @@ def against_peers(rig: Rig, suite: Sequence[Shape]) -> Iterator[Row]:
         operands = Operands(shape, rig.device)
         entrants = operands.fp8_entrants() | {"bfloat16": operands.bfloat16()}
         for name in ("fp8mm", "rowwise", "tensorwise"):
-            entrants[f"{name} unchained"] = _behind_foreign_kernel(entrants[name], rig.device)
+            entrants[f"{name} unchained"] = rig.unchained(entrants[name])
         kernels = {"kernel": operands.kernel(), "fast_kernel": operands.kernel("fast")}
         yield case(shape) | kernels | rig.race(entrants, operands.calls)
 
@@ -100,14 +99,3 @@ def repack(rig: Rig) -> Iterator[Row]:
 
 def _then(call: Callable[[int], object], function: Callable[[object], object], index: int) -> object:
     return function(call(index))
-
-
-def _behind_foreign_kernel(entrant: Entrant, device: torch.device) -> Entrant:
-    """A PyTorch kernel before each call keeps launches from overlapping. Its time is counted too."""
-    counters = torch.zeros(1024, device=device)
-
-    def call(index: int) -> object:
-        counters.add_(1)
-        return entrant.call(index)
-
-    return dataclasses.replace(entrant, call=call)

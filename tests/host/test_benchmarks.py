@@ -59,6 +59,7 @@ def bench(monkeypatch):
     class CpuRig(modules.rig.Rig):
         def __init__(self):
             self.timer, self.device = FixedTimer(), torch.device("cpu")
+            self.counters = torch.zeros(1)
 
         def synchronize(self):
             pass
