@@ -209,18 +209,12 @@ def test_a_plain_product_does_not_keep_its_input_for_backward():
     assert [tensor.data_ptr() for tensor in saved] == [weight.data_ptr(), scale.data_ptr()]
 
 
-def test_only_the_residual_of_matmul_has_a_gradient(device):
-    residual, gradient = floats(device, 4, 8).requires_grad_(), floats(device, 4, 8)
-    matmul(*rowwise(device, 4, 16, 32), gated=True, residual=residual).backward(gradient)
-    assert torch.equal(residual.grad, gradient)
-
-
 def test_other_gradients_are_refused():
     x, weight = floats("cpu", 4, 32).requires_grad_(), integers("cpu", 16, 32)
-    bias = floats("cpu", 16).requires_grad_()
+    scale = scales("cpu", 16).requires_grad_()
     for result, message in (
         (linear(x, weight, 1, out_dtype=E4M3), "An FP8 result has no gradient"),
-        (matmul(*rowwise("cpu", 4, 16, 32), bias=bias), "A gradient is wanted for bias"),
+        (matmul(x, weight.T, None, scale), "A gradient is wanted for scale_b"),
         (quantize(x)[1], "A gradient is wanted for x"),
     ):
         with pytest.raises(RuntimeError, match=message):

@@ -41,16 +41,6 @@ def test_the_operator_s_fake_matches_it(device, rng):
     torch.library.opcheck(torch.ops.fp8mm.moe.default, arguments, test_utils="test_faketensor")
 
 
-def test_only_the_residual_has_a_gradient(device, rng):
-    tensors = as_tensors(random_layer(rng), device)
-    residual = torch.zeros_like(tensors["x"], requires_grad=True)
-    moe(**tensors, residual=residual).sum().backward()
-    assert (residual.grad == 1).all()
-    tensors["expert_weights"].requires_grad_()
-    with pytest.raises(RuntimeError, match="A gradient is wanted for expert_weights"):
-        moe(**tensors).sum().backward()
-
-
 @pytest.mark.parametrize("block", [None, (128, 128)])
 def test_the_three_ways_of_experts_agree(device, block):
     """The same experts run as one call of moe, as grouped products around a function, and one by one for a gradient."""
@@ -71,9 +61,10 @@ def test_the_three_ways_of_experts_agree(device, block):
         assert (result - expected).norm() < 0.02 * expected.norm()
 
 
-def test_floating_weights_are_refused(device, rng):
-    with pytest.raises(TypeError, match="down is a Tensor; it must be a Quantized"):
-        moe(**as_tensors(random_layer(rng), device) | {"down": torch.ones(2, 48, 32, device=device)})
+def test_fp8_data_without_its_scale_is_refused(device, rng):
+    tensors = as_tensors(random_layer(rng), device)
+    with pytest.raises(TypeError, match="down is a Tensor; it must be floats, a Quantized"):
+        moe(**tensors | {"down": tensors["down"].data})
 
 
 @pytest.mark.gpu

@@ -249,7 +249,7 @@ def test_second_derivatives_and_a_wrong_width_are_refused():
     layer, x = TrainingLinear(8, 4), torch.randn(3, 8, requires_grad=True)
     with pytest.raises(RuntimeError, match="no second derivatives"):
         torch.autograd.grad(layer(x).sum(), layer.weight, create_graph=True)
-    with pytest.raises(ValueError, match=r"shape \(3, 7\); its last axis must have length 8"):
+    with pytest.raises(ValueError, match=r"x has shape \(3, 7\) and weight has shape \(4, 8\)"):
         layer(x[:, :7])
 
 
@@ -288,6 +288,6 @@ def test_convert_gives_fused_layers_the_fp8_backward_and_they_compile(device):
     model, x = nn.Sequential(Gated()).to(device), torch.randn(40, 64, device=device, requires_grad=True)
     convert(model, scope="all", fp8_backward=True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.delattr(fp8mm.torch._ops.gradients, "_dense_weight")
+        patch.delattr(fp8mm._gradients.products, "times_frozen")
         expected = passes(model, x)
     torch.testing.assert_close(passes(model, x, torch.compile(model, fullgraph=True, backend="aot_eager")), expected)

@@ -13,7 +13,7 @@ LAYERS = [
     "_cli",
     "transformers",
     "torch jax reference hygiene _measure",
-    "fp8mm",
+    "fp8mm _gradients",
     "driver _operations",
     "_ops",
     "_arrays",
@@ -82,7 +82,6 @@ def torch_imports():
 
 def test_the_rooms_of_torch_import_downward_and_in_no_circle():
     graph = torch_imports()
-    graph["_ops.gradients"].discard("__init__")  # A gradient looks up the public functions only when it is needed.
     depth = {name: ROOMS.index(name.partition(".")[0]) for name in graph}
     assert {(name, other) for name in graph for other in graph[name] if depth[other] < depth[name]} == set()
     assert "_layers.linear" in graph["parallel"]

@@ -2,9 +2,9 @@
 
 import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,10 +18,8 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 
+from fp8mm._gradients import Arguments
 from fp8mm._ops.quantized import KINDS, Quantized, pack
-
-Arguments: TypeAlias = dict[str, Any]
-Backward: TypeAlias = Callable[[Arguments, set[str], Tensor], Mapping[str, Tensor]]
 
 FP8_TYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 # An operator takes a Quantized as three arguments: its data, its scale and its block.
@@ -70,19 +68,14 @@ class Operator:
 
     function: computes the result. It also takes `device`.
     fake: returns an empty result with the right shape, type and strides.
-    keep: given the names that need a gradient, returns a new dictionary of the arguments that `backward` will read.
-    backward: given those arguments, those names and the result's gradient, returns the gradients by name.
+
+    `forward` and `backward` are the passes of a `Rule`. Rules call operators, so they are assigned afterwards.
     """
 
-    def __init__(
-        self,
-        schema: str,
-        function: Callable[..., Any],
-        fake: Callable[..., Any],
-        backward: Backward,
-        keep: Callable[[Arguments, set[str]], Arguments] = lambda arguments, wanted: {},
-    ) -> None:
-        self.function, self.fake, self.backward, self.keep = function, fake, backward, keep
+    def __init__(self, schema: str, function: Callable[..., Any], fake: Callable[..., Any]) -> None:
+        self.function, self.fake = function, fake
+        self.forward: Callable[..., tuple[Any, Arguments]] = lambda _arguments, _wanted, run: (run(), {})
+        self.backward: Callable[..., Arguments] = self._refuse_gradient
         # By default fp8mm sends host arrays to a GPU, while PyTorch computes where its tensors are.
         self.function_on_cpu = functools.partial(function, device="cpu")
         # custom_op would wrap each call in checks of its own, which compiled code pays for on every step.
@@ -200,15 +193,20 @@ class Operator:
             return self.overload.redispatch(keys, *values)
 
     def _record(self, arguments: Arguments, compute: Callable[[], Any]) -> Any:
-        """Gradients must be enabled."""
         wanted = {
             name: tensor
             for name in self.tensor_names
             if (tensor := arguments.get(name)) is not None and tensor.requires_grad
         }
-        if not wanted:
+        if not wanted or not torch.is_grad_enabled():
             return compute()
         return Fp8Function.apply(self, arguments, compute, tuple(wanted), *wanted.values())  # type: ignore[no-untyped-call]
+
+    def _refuse_gradient(self, _kept: Arguments, wanted: tuple[str, ...], _gradient: Tensor) -> Arguments:
+        raise RuntimeError(
+            f"A gradient is wanted for {' and '.join(wanted)}, but {self.name} has none. Detach it, or pass floats "
+            "straight to a product, which gives their gradient."
+        )
 
 
 class Fp8Function(torch.autograd.Function):
@@ -224,17 +222,20 @@ class Fp8Function(torch.autograd.Function):
         *_: Tensor,
     ) -> Any:
         """The last arguments are the tensors that `wanted` names."""
-        kept = operator.keep(arguments, set(wanted))
-        saved = {name: kept.pop(name) for name in operator.tensor_names if kept.get(name) is not None}
+        result, kept = operator.forward(arguments, wanted, compute)
+        saved = {name: kept.pop(name) for name, value in list(kept.items()) if isinstance(value, Tensor)}
         ctx.operator, ctx.call = operator, (wanted, kept, tuple(saved))
         ctx.save_for_backward(*saved.values())
-        return compute()
+        return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, *_others: Tensor) -> tuple[Tensor | None, ...]:
         wanted, options, saved_names = ctx.call
-        kept = options | dict(zip(saved_names, ctx.saved_tensors, strict=True))
-        gradients = ctx.operator.backward(kept, set(wanted), gradient)
+        if torch.is_grad_enabled() and ("weight" in wanted or "b" in wanted):
+            raise RuntimeError("FP8 training has no second derivatives. Leave out create_graph, or skip this layer.")
+        # The backward pass of a complex conjugate gives a negated view, which the plain functions refuse.
+        kept = options | {name: each.resolve_neg() for name, each in zip(saved_names, ctx.saved_tensors, strict=True)}
+        gradients = ctx.operator.backward(kept, wanted, gradient.resolve_neg())
         return None, None, None, None, *(gradients[name] for name in wanted)
 
 

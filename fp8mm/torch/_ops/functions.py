@@ -17,7 +17,7 @@ _TYPES_BY_NAME = FP8_TYPES | {"bfloat16": torch.bfloat16, "float16": torch.float
 
 
 def matmul(a: _Operand, b: _Operand, scale_a: _Scale = None, scale_b: _Scale = None, **options: Any) -> Tensor:
-    """Computes `fp8mm.matmul`. Only the residual gets a gradient."""
+    """Computes `fp8mm.matmul`, with a gradient for each floating operand. It takes `fp8_backward`, as `linear` does."""
     return multiply(a, b, scale_a, scale_b, None, **options)
 
 
@@ -29,7 +29,7 @@ def grouped_matmul(
     offsets: Tensor | None = None,
     **options: Any,
 ) -> Tensor:
-    """Computes `fp8mm.grouped_matmul`. Only the residual gets a gradient."""
+    """Computes `fp8mm.grouped_matmul`, with gradients as in `matmul`."""
     if offsets is None:
         raise TypeError("offsets is None; it must be a tensor. Without groups, use fp8mm.torch.matmul.")
     return multiply(a, b, scale_a, scale_b, offsets, **options)
@@ -68,10 +68,10 @@ def linear(
     fp8_backward: bool = False,
     **options: Any,
 ) -> Tensor:
-    """Computes `fp8mm.linear`, with gradients for x, bias, residual and rms_weight.
+    """Computes `fp8mm.linear`, with gradients for x, a floating weight, bias, residual and rms_weight.
 
     By default the result has x's type, or autocast's where that is on. With `fp8_backward`, the product that gives x's
-    gradient runs in FP8 too.
+    gradient runs in FP8 even if the weight needs no gradient.
     """
     if fp8_backward and torch.is_grad_enabled():
         options["fp8_backward"] = True

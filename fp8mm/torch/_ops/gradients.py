@@ -1,4 +1,4 @@
-"""The operators' backward passes. Quantizing an input counts as the identity, since rounding has no useful slope."""
+"""Binds the rules of `fp8mm._gradients` to PyTorch, and gives them to the operators."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-import fp8mm.torch  # Its functions are looked up when a gradient is needed, since they are built on this module.
-from fp8mm._ops.quantized import pack
-from fp8mm.torch._ops.dispatch import Arguments
+import fp8mm
+from fp8mm import _gradients
+from fp8mm._ops.quantized import Quantized, pack
+from fp8mm.torch._ops import functions
+from fp8mm.torch._ops.dispatch import Operator, data_of
+from fp8mm.torch._ops.operators import LINEAR, MATMUL, QUANTIZE_BOTH_WAYS
 
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda sums: sums,
@@ -19,113 +22,124 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "silu": functional.silu,
 }
-DEFAULT_RMS_EPS = 1e-6
-_FROZEN = ("weight", "weight_scale", "input_scale", "out_scale")
-_EPILOGUE = ("activation", "gated", "residual", "out_scale")
+# PyTorch's grouped product takes fewer than 1024 groups, and rows of whole 16-byte chunks.
+_MOST_GROUPS, _CHUNK = 1023, 8
 
 
-def residual_gradient(arguments: Arguments, wanted: set[str], gradient: Tensor) -> dict[str, Tensor]:
-    """Returns the one gradient that needs no product, and refuses any other."""
-    if others := sorted(wanted - {"residual"}):
-        raise RuntimeError(
-            f"A gradient is wanted for {' and '.join(others)}, but the operands of this call have no gradient. Detach "
-            "them, or use fp8mm.torch.linear, which gives the gradient of its unquantized input."
+def _times_dequantized(a: Tensor, b: Any, scale_b: Tensor | None, offsets: Tensor, **place: Any) -> Tensor:
+    """On a GPU, PyTorch's grouped product would wait for the device in any type but bfloat16."""
+    dtype, (count, depth, width) = torch.bfloat16 if a.is_cuda else torch.float32, b.shape
+    if not a.numel() or not data_of(b).numel():
+        return a.new_zeros(len(a), width)
+    b = fp8mm.dequantize(b, scale_b, out_dtype=dtype, **place) if data_of(b).itemsize == 1 else b.to(dtype)
+    rows, b = a.to(dtype).contiguous(), b if b.mT.is_contiguous() else b.contiguous()
+    if depth % _CHUNK or width % _CHUNK or rows.data_ptr() % 16 or b.data_ptr() % 16:
+        rows = functional.pad(rows, (0, -depth % _CHUNK))
+        b = functional.pad(b, (0, -width % _CHUNK, 0, -depth % _CHUNK)).contiguous()
+    ends = offsets.clamp(0, len(a)).cummax(0).values.int()
+    indices, result = torch.arange(len(a), dtype=torch.int32, device=a.device)[:, None], rows.new_zeros(())
+    for first in reversed(range(0, count, _MOST_GROUPS)):
+        own = slice(first, first + _MOST_GROUPS)
+        # The product leaves the rows past its last offset uninitialized.
+        result = functional.grouped_mm(rows, b[own], offs=ends[own])[:, :width].where(indices < ends[own][-1], result)
+    return result.to(a.dtype).contiguous()
+
+
+_TIMES_DEQUANTIZED = Operator(
+    "_times_dequantized(Tensor a, Tensor b, Tensor? scale_b, Tensor offsets, int[]? b_block=None) -> Tensor",
+    _times_dequantized,
+    lambda a, b, **_others: a.new_empty(a.shape[0], b.shape[2]),
+)
+
+
+class _Route(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sources: Tensor, targets: Tensor) -> Tensor:
+        ctx.save_for_backward(targets)
+        return _sum_rows(x, sources)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _sum_rows(gradient, *ctx.saved_tensors), None, None
+
+
+def _sum_rows(x: Tensor, sources: Tensor) -> Tensor:
+    rows = x.index_select(0, sources.flatten())
+    return rows if sources.shape[1] == 1 else rows.view(*sources.shape, x.shape[1]).sum(1, dtype=x.dtype)
+
+
+class _Tensors:
+    """PyTorch's `Arrays`."""
+
+    float32, bfloat16 = torch.float32, torch.bfloat16
+
+    def __init__(self) -> None:
+        self.matmul: Callable[..., Any] = functions.matmul
+        self.grouped_matmul: Callable[..., Any] = functions.grouped_matmul
+        self.linear: Callable[..., Any] = functions.linear
+        self.dequantize: Callable[..., Any] = functions.dequantize
+
+    def quantize_both_ways(self, x: Tensor) -> tuple[Quantized[Tensor], Quantized[Tensor]]:
+        x = x.resolve_neg()
+        rows, row_scales, columns, column_scales = QUANTIZE_BOTH_WAYS.choose({}, x)(x)
+        return pack(rows, row_scales, "e4m3", None), pack(columns, column_scales, "e4m3", None)
+
+    def times_dequantized(self, a: Tensor, b: Any, offsets: Tensor) -> Any:
+        return _TIMES_DEQUANTIZED.choose({}, a, b, offsets)(a, b, None, offsets)
+
+    def sum_groups(self, x: Tensor, offsets: Tensor) -> Tensor:
+        bounds = functional.pad(offsets.clamp(0, x.shape[0]), (1, 0)).cummax(0).values
+        return torch.segment_reduce(x.float(), "sum", offsets=bounds, unsafe=True, initial=0)
+
+    def route(self, x: Tensor, sources: Tensor, targets: Tensor) -> Any:
+        if x.requires_grad and torch.is_grad_enabled():
+            return _Route.apply(x, sources, targets)  # type: ignore[no-untyped-call]
+        return _sum_rows(x, sources)
+
+    def count_up_to(self, ordered: Tensor, limit: int) -> Tensor:
+        bounds = torch.arange(limit, device=ordered.device)
+        return torch.searchsorted(ordered.contiguous(), bounds, right=True, out_int32=True)
+
+    def is_transposed(self, x: Tensor) -> bool:
+        return bool(x.stride(-1) != 1)
+
+    def astype(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return x if x.dtype is dtype else x.to(dtype)
+
+    def where(self, condition: Tensor, x: Tensor, other: int, /) -> Tensor:
+        return x.where(condition, other)
+
+    def halves(self, x: Tensor) -> Any:
+        """The gradient of a split is one concatenation, where each slice's would fill a whole tensor."""
+        return x.split([x.shape[-1] // 2] * 2, -1)  # type: ignore[no-untyped-call]
+
+    def activation(self, name: str | None, x: Tensor) -> Tensor:
+        if name not in ACTIVATIONS:
+            raise ValueError(f"activation is {name!r}; it must be one of {list(ACTIVATIONS)}.")
+        return ACTIVATIONS[name](x)
+
+    def vjp(self, function: Callable[..., Tensor], *inputs: Tensor) -> tuple[Tensor, Callable[[Tensor], Any]]:
+        keeps_graph = torch.is_grad_enabled()
+        inputs = tuple(
+            each if keeps_graph and each.requires_grad else each.detach().requires_grad_() for each in inputs
         )
-    if gradient.itemsize == 1:
-        raise RuntimeError("An FP8 result has no gradient. Detach it, or pass a wider out_dtype.")
-    return {"residual": gradient}
+        with torch.enable_grad():  # type: ignore[no-untyped-call]
+            result = function(*inputs)
+        pull_back = partial(torch.autograd.grad, result, inputs, create_graph=keeps_graph)
+        return result if keeps_graph else result.detach(), pull_back
 
 
-def keep_for_linear(arguments: Arguments, wanted: set[str]) -> Arguments:
-    """Keeps x alive only where the gradient depends on it."""
-    for name in _FROZEN:
-        if name in wanted:
-            raise ValueError(f"{name} requires grad, but weights and scales get no gradient. Pass {name}.detach().")
-    is_nonlinear = _is_activated(arguments) or arguments.get("rms_weight") is not None
-    unused = ("residual",) if is_nonlinear else ("residual", "x", "bias", "input_scale")
-    return {name: value for name, value in arguments.items() if name not in unused}
-
-
-def linear_gradients(arguments: Arguments, wanted: set[str], gradient: Tensor) -> dict[str, Tensor]:
-    gradients = residual_gradient(arguments, {"residual"}, gradient)
-    dtype = gradient.dtype
-    if _is_activated(arguments) and wanted != {"residual"}:
-        # The fused kernel never stored the activation's input, so it is computed again.
-        before = {name: value for name, value in arguments.items() if name not in _EPILOGUE}
-        sums = torch.ops.fp8mm.linear.default(**before | {"out_dtype": torch.float32})
-        epilogue = partial(activate, arguments.get("activation"), arguments.get("gated", False))
-        (gradient,) = _pull_back(epilogue, (sums,), gradient)
-    if "bias" in wanted:
-        # Autograd reduces this [1, N] to the bias's shape, and casts it to the bias's type.
-        gradients["bias"] = gradient[None].flatten(0, -2).sum(0, keepdim=True, dtype=torch.float32)
-    if "x" in wanted or "rms_weight" in wanted:
-        if arguments.get("fp8_backward"):
-            gradients["x"] = _times_weight_in_fp8(gradient, arguments, dtype)
-        else:
-            gradients["x"] = gradient.to(dtype) @ _dense_weight(arguments, dtype)
-        if arguments.get("rms_weight") is not None:
-            normalize = partial(_normalize, arguments.get("rms_eps", DEFAULT_RMS_EPS))
-            inputs = arguments["x"], arguments["rms_weight"]
-            gradients["x"], gradients["rms_weight"] = _pull_back(normalize, inputs, gradients["x"])
-    return gradients
-
-
-def _row_scales(arguments: Arguments) -> Tensor | None:
-    """Returns the weight's scales as [N] or [1], unless it has none or they are by blocks."""
-    scale: Tensor | None = arguments["weight_scale"]
-    if scale is None or arguments.get("weight_block") is not None:
-        return None
-    # This is how the forward pass read the shape of a bare scale.
-    rows = arguments["weight"].shape[0]
-    return scale.flatten() if scale.dim() != 2 or scale.shape in ((rows, 1), (1, rows), (1, 1)) else None
-
-
-def _dense_weight(arguments: Arguments, dtype: torch.dtype) -> Tensor:
-    weight: Tensor = arguments["weight"]
-    if (rows := _row_scales(arguments)) is not None:
-        return fp8mm.torch.dequantize(weight, rows.unsqueeze(1), out_dtype=dtype)
-    if arguments["weight_scale"] is None:
-        return weight.to(dtype)
-    return fp8mm.torch.dequantize(*_weight_operands(arguments), out_dtype=dtype)
-
-
-def _weight_operands(arguments: Arguments) -> tuple[Any, Tensor | None]:
-    """Returns the weight and its scale as the functions take them."""
-    weight, scale, block = arguments["weight"], arguments["weight_scale"], arguments.get("weight_block")
-    return (weight, scale) if block is None else (pack(weight, scale, "e4m3", (block[0], block[1])), None)
-
-
-def _times_weight_in_fp8(gradient: Tensor, arguments: Arguments, dtype: torch.dtype) -> Tensor:
-    """This product sums over the weight's rows, so no scale of the weight may vary from one row to the next."""
-    multiply = partial(fp8mm.torch.linear, out_dtype=dtype, accumulation=arguments["accumulation"])
-    if (rows := _row_scales(arguments)) is not None:
-        # The scales move to the gradient, which would then be too small for float16.
-        scaled = gradient * (rows.bfloat16() if gradient.dtype == torch.bfloat16 else rows.float())
-        return multiply(scaled, arguments["weight"].T, 1.0)
-    if (block := arguments.get("weight_block")) and block[0] == block[1]:
-        return multiply(gradient, _weight_operands(arguments)[0].T)
-    return multiply(
-        gradient, _dense_weight(arguments, torch.bfloat16).T
-    )  # It is quantized again, along the other axis.
-
-
-def _is_activated(arguments: Arguments) -> bool:
-    return bool(arguments.get("activation") or arguments.get("gated"))
+ARRAYS: _gradients.Arrays = _Tensors()
 
 
 def activate(activation: str | None, gated: bool, sums: Tensor) -> Tensor:
-    if not gated:
-        return ACTIVATIONS[activation](sums)
-    gate, up = sums.tensor_split(2, -1)
-    return ACTIVATIONS[activation](gate) * up
+    result: Tensor = _gradients.activate(ARRAYS, activation, gated, sums)
+    return result
 
 
-def _normalize(eps: float, x: Tensor, weight: Tensor) -> Tensor:
-    x = x.float()
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight.float()
+def differentiate(operator: Operator, rule: _gradients.Rule) -> None:
+    operator.forward, operator.backward = partial(rule.forward, ARRAYS), partial(rule.backward, ARRAYS)
 
 
-def _pull_back(function: Callable[..., Tensor], inputs: tuple[Tensor, ...], gradient: Tensor) -> tuple[Tensor, ...]:
-    """Returns the gradients of the inputs of a float32 function, given that of its result."""
-    vjp: Callable[..., tuple[Tensor, tuple[Tensor, ...]]] = torch.autograd.functional.vjp
-    return vjp(function, inputs, gradient.float(), create_graph=torch.is_grad_enabled())[1]
+differentiate(MATMUL, _gradients.MATMUL)
+differentiate(LINEAR, _gradients.LINEAR)

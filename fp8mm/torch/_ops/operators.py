@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 import fp8mm
+from fp8mm._gradients import DEFAULT_RMS_EPS
 from fp8mm._ops.operations import quantize_both_ways
 from fp8mm.torch._ops.dispatch import FP8_TYPES, Operator
-from fp8mm.torch._ops.gradients import DEFAULT_RMS_EPS, keep_for_linear, linear_gradients, residual_gradient
 
 PITCH_BYTES = 16
 WEIGHT_BLOCKS = ((128, 128), (1, 128))
@@ -80,10 +80,10 @@ def _empty_dequantized(data: Tensor, out_dtype: torch.dtype, **_others: Any) -> 
 
 MATMUL = Operator(
     "matmul(Tensor a, Tensor b, Tensor? scale_a, Tensor? scale_b, Tensor? offsets, Tensor? bias, "
-    f"ScalarType out_dtype, str accumulation, {_EPILOGUE}, int[]? a_block=None, int[]? b_block=None) -> Tensor",
+    f"ScalarType out_dtype, str accumulation, {_EPILOGUE}, int[]? a_block=None, int[]? b_block=None, "
+    "bool fp8_backward=False) -> Tensor",
     _multiply,
     _empty_product,
-    residual_gradient,
 )
 LINEAR = Operator(
     "linear(Tensor x, Tensor weight, Tensor? weight_scale, Tensor? bias, Tensor? input_scale, float? amax_limit, "
@@ -91,25 +91,20 @@ LINEAR = Operator(
     "bool fp8_backward=False) -> Tensor",
     fp8mm.linear,
     _empty_linear,
-    linear_gradients,
-    keep_for_linear,
 )
 QUANTIZE = Operator(
     f"quantize(Tensor x, int? axis=-1, str format='e4m3', float? amax_limit=None, {_NORM}, "
     "int[]? block=None) -> (Tensor, Tensor)",
     fp8mm.quantize,
     _empty_quantized,
-    residual_gradient,
 )
 QUANTIZE_BOTH_WAYS = Operator(
     "_quantize_both_ways(Tensor x) -> (Tensor, Tensor, Tensor, Tensor)",
     quantize_both_ways,
     lambda x: (*_empty_quantized(x), *_empty_quantized(x, axis=0)),
-    residual_gradient,
 )
 DEQUANTIZE = Operator(
     "dequantize(Tensor data, Tensor scale, ScalarType out_dtype, int[]? data_block=None) -> Tensor",
     fp8mm.dequantize,
     _empty_dequantized,
-    residual_gradient,
 )

@@ -1,0 +1,123 @@
+"""Sends tokens through experts by grouped products, and gives the rule of moe. Nothing here waits for the device."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any, NamedTuple
+
+from fp8mm._gradients.operands import (
+    as_rows,
+    check_gradients,
+    laid_out,
+    layouts_of,
+    size_of,
+    times_frozen,
+    times_in_fp8,
+    weight_of,
+    wide_type,
+)
+from fp8mm._gradients.products import activate
+from fp8mm._gradients.protocol import Arguments, Array, Arrays, Rule
+
+
+class _Routing(NamedTuple):
+    """A slot is one of a token's choices. Rows are the slots sorted by expert, with those that have none at the end."""
+
+    offsets: Array  # This is the row at which each expert ends.
+    slots: Array  # This is each row's slot.
+    tokens: Array  # This is each row's token, as [rows, 1].
+    rows: Array  # This is each slot's row, as [tokens, top].
+    is_held: Array  # This says whether each slot has an expert, as [tokens, top].
+
+
+def _sort(arrays: Arrays, expert_ids: Array, count: int) -> _Routing:
+    ids = as_rows(expert_ids)
+    is_held = (ids >= 0) & (ids < count)
+    ids = arrays.where(is_held, ids, count).flatten()
+    slots = ids.argsort(stable=True)
+    rows = slots.argsort().reshape(is_held.shape)
+    return _Routing(arrays.count_up_to(ids[slots], count), slots, slots[:, None] // is_held.shape[1], rows, is_held)
+
+
+def run_experts(
+    arrays: Arrays, x: Array, expert_ids: Array, shares: Array, count: int, experts: Callable[[Array, Array], Array]
+) -> Array:
+    """Computes what moe does, around a function of the sorted rows and their offsets that leaves later rows zero."""
+    if tuple(expert_ids.shape[:-1]) != tuple(x.shape[:-1]) or expert_ids.shape != shares.shape:
+        raise ValueError(
+            f"x has shape {tuple(x.shape)}, the experts' ids {tuple(expert_ids.shape)} and their weights "
+            f"{tuple(shares.shape)}; they must be [..., H], [..., top] and [..., top]."
+        )
+    routing = _sort(arrays, expert_ids, count)
+    results = experts(arrays.route(as_rows(x), routing.tokens, routing.rows), routing.offsets)
+    results = arrays.route(results, routing.rows.reshape(size_of(shares.shape), 1), routing.slots[:, None])
+    shares = arrays.astype(arrays.where(routing.is_held, as_rows(shares), 0), results.dtype)
+    terms = results.reshape(*shares.shape, results.shape[1]) * shares[..., None]
+    return terms.sum(1, dtype=results.dtype).reshape(*x.shape[:-1], results.shape[1])
+
+
+def run_moe_apart(
+    arrays: Arrays,
+    x: Array,
+    gate_up: Any,
+    down: Any,
+    expert_ids: Array,
+    expert_weights: Array,
+    *,
+    out_dtype: Any,
+    activation: str | None = "silu",
+    residual: Array | None = None,
+    **options: Any,
+) -> Array:
+    """Computes moe for weights that may be floats, out of steps that each have a gradient."""
+    for name, weight in ("gate_up", gate_up), ("down", down):
+        if len(getattr(weight, "shape", ())) != 3:
+            raise TypeError(f"{name} must be floats or a Quantized, with three axes, when either weight is floats.")
+
+    def experts(rows: Array, offsets: Array) -> Array:
+        multiply = partial(arrays.grouped_matmul, offsets=offsets, out_dtype=out_dtype, **options)
+        return multiply(activate(arrays, activation, True, multiply(rows, gate_up.mT)), down.mT)
+
+    result = run_experts(arrays, x, expert_ids, expert_weights, down.shape[0], experts)
+    return result if residual is None else arrays.astype(result + residual, out_dtype)
+
+
+def _forward(
+    arrays: Arrays, arguments: Arguments, wanted: Collection[str], run: Callable[[], Array]
+) -> tuple[Array, Arguments]:
+    """Nothing is kept for each slot. The backward pass computes the first product again instead."""
+    kept = {name: value for name, value in arguments.items() if name != "residual" and set(wanted) != {"residual"}}
+    kept["layouts"] = layouts_of(arguments, wanted)
+    return run(), kept
+
+
+def _backward(arrays: Arrays, kept: Arguments, wanted: Collection[str], gradient: Array) -> Arguments:
+    check_gradients(kept["layouts"], gradient)
+    gradients = {"residual": gradient}
+    if set(wanted) != {"residual"}:
+        gradients |= _input_gradients(arrays, kept, wanted, as_rows(gradient))
+    return laid_out(arrays, gradients, kept["layouts"])
+
+
+def _input_gradients(arrays: Arrays, kept: Arguments, wanted: Collection[str], gradient: Array) -> Arguments:
+    gate_up, down = (weight_of(kept[n], kept[f"{n}_scale"], kept.get(f"{n}_block")) for n in ("gate_up", "down"))
+    routing, dtype = _sort(arrays, kept["expert_ids"], down.shape[0]), wide_type(arrays, gradient)
+    options = {"offsets": routing.offsets, "out_dtype": dtype, "accumulation": kept.get("accumulation", "accurate")}
+    times = partial(times_frozen, arrays, offsets=routing.offsets)
+    if kept.get("fp8_backward"):
+        times = partial(times_in_fp8, arrays, **options)
+
+    sums = arrays.grouped_matmul(arrays.route(as_rows(kept["x"]), routing.tokens, routing.rows), gate_up.mT, **options)
+    hidden, pull_back = arrays.vjp(partial(activate, arrays, kept.get("activation", "silu"), True), sums)
+    # A slot's weight multiplies `hidden @ down.T`, so its gradient follows from this without the second product.
+    slopes = times(arrays.route(arrays.astype(gradient, dtype), routing.tokens, routing.rows), down)
+    gradients = {}
+    if "expert_weights" in wanted:
+        gradients["expert_weights"] = (slopes * hidden).sum(1, dtype=arrays.float32)[routing.rows]
+    if "x" in wanted:
+        shares = arrays.astype(kept["expert_weights"].flatten()[routing.slots], dtype)
+        (slopes,) = pull_back(slopes * shares[:, None])
+        gradients["x"] = arrays.route(times(slopes, gate_up), routing.rows, routing.tokens)
+    return gradients
+
+
+MOE = Rule(_forward, _backward)
