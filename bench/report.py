@@ -8,7 +8,7 @@ from pathlib import Path
 from harness import results
 from harness.results import Document, Row
 from harness.tables import Table, markdown
-from sections.summaries import summarize
+from sections.summaries import against_fastest_peers, summarize
 
 MEASURES = {
     "us": ("microseconds", "{:.1f}"),
@@ -34,6 +34,8 @@ def write_report(folder: Path) -> str:
         headlines = summarize(section, rows, roofline) or measured
         summary += heading + _problems(document) + [markdown(table) for table in headlines if len(table) > 1]
         details += heading + [markdown(table) for table in measured if len(table) > 1]
+    if len(table := against_fastest_peers({section: document["rows"] for section, document in documents.items()})) > 1:
+        summary += ["## Against the fastest peers", markdown(table)]
     for name, blocks in (("summary.md", summary), ("tables.md", details)):
         (folder / name).write_text("\n\n".join(blocks) + "\n")
     if documents.get("suite", {}).get("rows") and importlib.util.find_spec("matplotlib"):

@@ -1,7 +1,6 @@
 """Seeded operands, and the matmul entrants that multiply them."""
 
 import functools
-import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -9,22 +8,19 @@ import torch
 
 import fp8mm
 from fp8mm._measure.timer import cold_copies, graph_calls
+from harness import peers
+from harness.peers import E4M3_MAX
 from harness.rig import Entrant
-from harness.shapes import Shape
+from harness.shapes import BLOCK, Shape
 
-E4M3_MAX = 448.0
-BLOCK = 128
+# Rounding x to e4m3 moves a sum by about 3% of the typical one. This leaves room for the worst of 10^8 sums.
+LINEAR_TOLERANCE = 0.25
 
 
 def quantize_rows(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Rowwise quantization as PyTorch's users write it."""
     scale = (x.abs().amax(-1, keepdim=True).float() / E4M3_MAX).clamp_min(1e-12)
     return (x.float() / scale).clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn), scale
-
-
-def empty_block_scales(m: int, k: int, device: torch.device) -> torch.Tensor:
-    """Returns room for the scales of a's blocks. They are M-major with aligned columns, as DeepGEMM takes them."""
-    return torch.empty(-(-k // BLOCK), -(-m // 4) * 4, device=device).T[:m]
 
 
 def cold(x: torch.Tensor, copies: int) -> Callable[[int], torch.Tensor]:
@@ -57,16 +53,22 @@ class Operands:
 
     @functools.cached_property
     def block_scales(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns random scales for 1x128 blocks of a and 128x128 blocks of the weight, both row-major."""
+        """Returns random scales for 1x128 blocks of a, which are M-major, and for 128x128 blocks of the weight."""
         m, n, k = self.shape
-        scale_a, scale_w = (torch.rand(rows, -(-k // BLOCK), device=self.device) + 0.5 for rows in (m, -(-n // BLOCK)))
-        return scale_a / E4M3_MAX, scale_w / E4M3_MAX
+        scale_w = torch.empty(-(-n // BLOCK), -(-k // BLOCK), device=self.device)
+        scale_a = peers.empty_block_scales(m, k, self.device)
+        return scale_a.uniform_(0.5, 1.5).div_(E4M3_MAX), scale_w.uniform_(0.5, 1.5).div_(E4M3_MAX)
 
     @functools.cached_property
     def block_product(self) -> torch.Tensor:
-        (_, n, k), (scale_a, scale_w) = self.shape, self.block_scales
-        a = self.a.float() * scale_a.repeat_interleave(BLOCK, 1)[:, :k]
-        return a @ (self.w.float() * scale_w.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)[:n, :k]).T
+        a = self.a.float() * self.block_scales[0].repeat_interleave(BLOCK, 1)[:, : self.shape.k]
+        return a @ self.float_weight(by_blocks=True).T
+
+    def float_weight(self, by_blocks: bool) -> torch.Tensor:
+        if not by_blocks:
+            return self.w.float() * self.scale_w
+        _, n, k = self.shape
+        return self.w.float() * self.block_scales[1].repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)[:n, :k]
 
     def kernel(self, accumulation: str = "accurate", *, by_blocks: bool = False) -> str:
         plan = fp8mm.explain(self.a, self.b(0), *self.scales(by_blocks), accumulation=accumulation)
@@ -110,25 +112,31 @@ class Operands:
             "tensorwise fast": self.tensorwise(fast=True),
         }
 
-    def optional_peers(self) -> dict[str, Entrant]:
-        return {"DeepGEMM": self._deep_gemm()} if importlib.util.find_spec("deep_gemm") else {}
+    def installed_peers(self, by_blocks: bool = False) -> dict[str, Entrant]:
+        """Each gets its scales in the layout that its kernel reads, so that it copies nothing."""
+        scale_a, scale_b = self.scales(by_blocks)
+        packed, calls = scale_a.T.contiguous().T, {}
+        if peers.vllm_folder():
+            calls["vLLM"] = lambda i: peers.vllm_matmul(self.a, packed, self.b(i), scale_b)
+        if by_blocks and peers.has_deep_gemm():
+            calls["DeepGEMM"] = lambda i: peers.deep_gemm_matmul(self.a, scale_a, self.b(i), scale_b)
+        return {name: Entrant(call, self.block_product if by_blocks else self.product) for name, call in calls.items()}
+
+    def linear_entrants(self, by_blocks: bool = False) -> dict[str, Entrant]:
+        """These start from bfloat16 activations. The peers run vLLM's quantizer first."""
+        scale_b, block = self.scales(by_blocks)[1], (BLOCK, BLOCK) if by_blocks else None
+        calls = {"fp8mm": lambda i: fp8mm.linear(self.x, fp8mm.Quantized(self.b(i).T, scale_b.T, block=block))}
+        if peers.vllm_folder():
+            quantize = peers.vllm_quantize_blocks if by_blocks else peers.vllm_quantize_rows
+            calls["vLLM"] = lambda i: peers.vllm_matmul(*quantize(self.x), self.b(i), scale_b)
+            if by_blocks and peers.has_deep_gemm():
+                aligned = functools.partial(peers.vllm_quantize_blocks, for_deep_gemm=True)
+                calls["DeepGEMM"] = lambda i: peers.deep_gemm_matmul(*aligned(self.x), self.b(i), scale_b)
+        expected = self.x.float() @ self.float_weight(by_blocks).T
+        return {f"{name} linear": Entrant(call, expected, LINEAR_TOLERANCE) for name, call in calls.items()}
 
     def _scaled_mm(
         self, scale_a: torch.Tensor, scale_b: torch.Tensor, fast: bool, out_dtype: torch.dtype = torch.bfloat16
     ) -> Callable[[int], torch.Tensor]:
         options: dict[str, Any] = {"out_dtype": out_dtype, "use_fast_accum": fast}
         return lambda i: torch._scaled_mm(self.a, self.b(i), scale_a, scale_b, **options)
-
-    def _deep_gemm(self) -> Entrant:
-        (m, n, _), (by_rows, scale_w) = self.shape, self.block_scales
-        # The scales are already in the layout that its kernel reads, so that it transposes nothing.
-        scale_a = by_rows.new_empty(by_rows.shape[1], -(-m // 4) * 4).T[:m].copy_(by_rows)
-
-        def call(index: int) -> torch.Tensor:
-            import deep_gemm
-
-            out = self.x.new_empty(m, n)
-            deep_gemm.fp8_gemm_nt((self.a, scale_a), (self.b(index).T, scale_w), out, compiled_dims="nk")
-            return out
-
-        return Entrant(call, self.block_product)

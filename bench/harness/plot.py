@@ -13,6 +13,7 @@ PEERS = {
     "bfloat16": ("bfloat16 matmul", "#999999"),
     "rowwise": ("torch._scaled_mm, rowwise scales", "#0072B2"),
     "tensorwise": ("torch._scaled_mm, tensorwise scales", "#D55E00"),
+    "vLLM": ("vLLM's CUTLASS kernels, rowwise scales", "#009E73"),
 }
 
 

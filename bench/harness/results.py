@@ -31,10 +31,14 @@ def is_ours(entrant: str) -> bool:
     return entrant.startswith("fp8mm")
 
 
+def describe_error(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0]
+
+
 def describe_machine(commit: str | None) -> dict[str, Any]:
     versions = {"python": platform.python_version()}
     for package in ("fp8mm", "numpy", "ml_dtypes", "torch", "triton", "nvidia-cublas", "nvidia-cublas-cu12",
-                    "deep-gemm", "sgl-deep-gemm", "transformers", "torchao"):  # fmt: skip
+                    "deep-gemm", "sgl-deep-gemm", "vllm", "transformers", "torchao"):  # fmt: skip
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     lines = Path("/proc/cpuinfo").read_text().splitlines()

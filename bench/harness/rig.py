@@ -10,9 +10,12 @@ from typing import Any
 import torch
 
 from fp8mm._measure.timer import Graph, Timer
-from harness.results import Row, is_ours
+from harness.results import Row, describe_error, is_ours
 
+ROUNDS = 5
 SUSTAINED_US = 200_000
+# Inductor must not keep the tunings that it finds in the warm-up, while other processes share the GPU.
+COMPILER_OPTIONS: dict[str, Any] = {"autotune_local_cache": False}
 
 
 @dataclass(frozen=True)
@@ -39,19 +42,22 @@ class Rig:
     def foreign_kernel(self, _index: int = 0) -> None:
         self.counters.add_(1)
 
-    def unchained(self, entrant: Entrant) -> Entrant:
-        """Puts a small PyTorch kernel before each call, so that launches cannot overlap. Its time is counted too."""
+    def unchained(self, entrants: Mapping[str, Entrant], *names: str) -> dict[str, Entrant]:
+        """Returns those of these names behind a small PyTorch kernel, which keeps launches apart. Its time counts."""
 
-        def call(index: int) -> object:
+        def call(entrant: Entrant, index: int) -> object:
             self.foreign_kernel()
             return entrant.call(index)
 
-        return replace(entrant, call=call)
+        chosen = {name: entrant for name, entrant in entrants.items() if name in names}
+        return {f"{name} unchained": replace(each, call=functools.partial(call, each)) for name, each in chosen.items()}
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()
 
     def capture(self, entrants: Mapping[str, Entrant], calls: int) -> dict[str, Graph]:
+        if torch.cuda.current_stream().cuda_stream != self.timer.stream:
+            raise RuntimeError("An entrant has changed PyTorch's current stream, so the timer would see nothing.")
         # The memory of finished graphs goes back only here, and cannot once a capture has run out.
         if torch.cuda.memory_reserved() > torch.cuda.get_device_properties(self.device).total_memory / 2:
             torch.cuda.empty_cache()
@@ -72,7 +78,7 @@ class Rig:
         """Time the entrants whose results are right, in bursts. Sustained: also with the GPU never idle."""
         row = check(entrants)
         graphs = self.capture({name: entrants[name] for name in row["error"]}, calls)
-        row["us"] = self.timer.race(graphs)
+        row["us"] = self.timer.race(graphs, rounds=ROUNDS)
         if sustained:
             long_runs = {}
             for name, graph in graphs.items():
@@ -81,12 +87,23 @@ class Rig:
             row["sustained_us"] = self.timer.race(long_runs, rounds=3, idle_us=0)
         return row
 
-    def race_uncaptured(self, entrants: Mapping[str, Entrant], calls: int) -> Row:
+    def race_uncaptured(self, entrants: Mapping[str, Entrant], calls: int, rounds: int = ROUNDS) -> Row:
         """Times calls as a program makes them, so the host's time counts wherever the GPU has to wait for it."""
         row = check(entrants)
         runs = {name: functools.partial(_repeat, functools.partial(entrants[name].call, 0), calls) for name in entrants}
-        row["us"] = self.timer.race({name: Graph(runs[name], calls) for name in row["error"]}, idle_us=0)
+        row["us"] = self.timer.race({name: Graph(runs[name], calls) for name in row["error"]}, rounds=rounds, idle_us=0)
         return row
+
+
+class Rehearsal(Rig):
+    """Calls each entrant once, so that it compiles, and times nothing."""
+
+    def race(self, entrants: Mapping[str, Entrant], *_others: Any, **_options: Any) -> Row:
+        row = check(entrants) | {"us": {}}
+        torch.cuda.empty_cache()  # Other rehearsals share the GPU.
+        return row
+
+    race_uncaptured = race
 
 
 def near(
@@ -117,7 +134,9 @@ def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
     assert isinstance(function, types.FunctionType)
     own = types.FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)
     # Starting a pool of workers takes longer than these kernels.
-    return torch.compile(own, fullgraph=True, dynamic=False, options={"compile_threads": 1} | options)
+    return torch.compile(
+        own, fullgraph=True, dynamic=False, options=COMPILER_OPTIONS | {"compile_threads": 1} | options
+    )
 
 
 def check(entrants: Mapping[str, Entrant]) -> Row:
@@ -129,7 +148,7 @@ def check(entrants: Mapping[str, Entrant]) -> Row:
         except Exception as refusal:
             if is_ours(name):
                 raise
-            row["refused"][name] = f"{type(refusal).__name__}: {refusal}".splitlines()[0]
+            row["refused"][name] = describe_error(refusal)
             continue
         errors = (entrant.decode(result) - entrant.expected).abs_()
         typical = entrant.expected.square().mean().sqrt()

@@ -24,6 +24,7 @@ class Shape(NamedTuple):
         return (self.m + self.n) * self.k + 2 * self.m * self.n
 
 
+BLOCK = 128
 REGIMES = {"decode": range(1, 65), "mid": range(65, 513), "prefill": range(513, 8193)}
 
 LLAMA3_8B = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
@@ -97,6 +98,8 @@ EPILOGUES = [
     *(Shape(16, 14336, 4096), Shape(128, 8192, 8192), Shape(512, 4096, 4096), Shape(4096, 4096, 4096)),
     *(Shape(4096, 14336, 4096), Shape(8192, 3072, 768), Shape(8192, 8192, 1024), Shape(2048, 5120, 1280)),
 ]
+# These are the sizes of X, each with the axis that its Gram matrix sums over.
+GRAM = [(500_000, 512, 0), (100_000, 2048, 0), (32768, 8192, 0), (8192, 4096, 1)]
 # Llama 3 8B's MLP has this width and this inner width.
 MLP, MLP_ROWS = (4096, 14336), (1, 16, 128, 512, 4096)
 BLOCK_SCALED = SUITES["suite"] + _cross(SUITE_ROWS[:-1], DEEPSEEK_V3)

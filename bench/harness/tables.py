@@ -1,7 +1,7 @@
 """Tables of speed, from a section's rows."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 from harness import shapes
 from harness.results import Row, is_ours
@@ -47,7 +47,19 @@ def each_case(rows: Sequence[Row]) -> Table:
     names = dict.fromkeys(name for row in rows for name in row.get("us", {}))
     pairs = [(ours, peer) for ours in names for peer in names if is_ours(ours) and not is_ours(peer)]
     groups = {row["case"]: [row] for row in rows} | ({"all": list(rows)} if len(rows) > 1 else {})
-    return [list(line) for line in zip(*speed_table(groups, pairs), strict=True)]
+    return transposed(speed_table(groups, pairs))
+
+
+def transposed(table: Table) -> Table:
+    return [list(line) for line in zip(*table, strict=True)]
+
+
+def error_table(rows: Sequence[Row]) -> Table:
+    """Entrants that only repeat another's call behind a foreign kernel are left out."""
+    names = dict.fromkeys(name for row in rows for name in row.get("error", {}) if "unchained" not in name)
+    errors = {name: [row["error"][name] for row in rows if name in row.get("error", {})] for name in names}
+    lines = [[name, f"{median(each):.1e}", f"{max(each):.1e}"] for name, each in errors.items()]
+    return [["relative error", "median", "worst"], *lines]
 
 
 def markdown(table: Table) -> str:

@@ -22,10 +22,10 @@ from fp8mm._measure import tuning
 from fp8mm._measure.timer import Graph
 from fp8mm._measure.tuning import Candidate
 from harness import results, shapes
-from harness.operands import BLOCK, E4M3_MAX, empty_block_scales
+from harness.peers import E4M3_MAX, empty_block_scales
 from harness.results import Row
 from harness.rig import Rig
-from harness.shapes import Shape
+from harness.shapes import BLOCK, Shape
 from planner import judging, timings, workloads
 from planner.workloads import Options
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import fp8mm
-from harness import shapes
+from harness import peers, shapes
 from harness.operands import quantize_rows
 from harness.results import Row, case
 from harness.rig import Rig
@@ -26,6 +26,10 @@ def error_against_k(rig: Rig) -> Iterator[Row]:
                 "tensorwise": torch._scaled_mm(a, w.T, one, one, **options),
                 "tensorwise fast": torch._scaled_mm(a, w.T, one, one, use_fast_accum=True, **options),
             }
+            if peers.vllm_folder():  # It has no float32 result, and rounding to bfloat16 alone costs 1.7e-3.
+                rows, columns = torch.ones(shape.m, 1, device=rig.device), torch.ones(1, shape.n, device=rig.device)
+                results["fp8mm to bfloat16"] = fp8mm.matmul(a, w.T, rows, columns)
+                results["vLLM to bfloat16"] = peers.vllm_matmul(a, rows, w.T, columns)
             exact = a.double() @ w.double().T
             errors = {
                 name: float(torch.dist(result.double(), exact) / exact.norm()) for name, result in results.items()

@@ -1,4 +1,4 @@
-"""Sections that start from bfloat16 activations: quantize, and linear."""
+"""Sections that start from bfloat16 activations: quantize, linear, and Gram matrices."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ import fp8mm
 from fp8mm._measure.timer import cold_copies, graph_calls
 from fp8mm._ops.operations import quantize_both_ways
 from harness import shapes
-from harness.operands import Operands, cold, quantize_rows
+from harness.operands import LINEAR_TOLERANCE, Operands, cold, quantize_rows
 from harness.results import Row, case
 from harness.rig import Entrant, Rig, compiled
 
@@ -19,8 +19,6 @@ Quantized = tuple[torch.Tensor, torch.Tensor]
 Quantizer = Callable[[torch.Tensor], Quantized]
 
 E4M3_TOLERANCE = 2.0**-4
-# Rounding x to e4m3 moves a sum by about 3% of the typical one; this leaves room for the worst of 10^8 sums.
-LINEAR_TOLERANCE = 0.25
 # The M that the shared compilations are tuned for: one for decode, and one for the rest.
 FEW_ROWS, MANY_ROWS = 16, 4096
 
@@ -79,6 +77,28 @@ def linear(rig: Rig) -> Iterator[Row]:
     for shape in shapes.SUITES["suite"]:
         operands = Operands(shape, rig.device)
         yield case(shape) | rig.race(_linear_entrants(operands), operands.calls)
+
+
+def gram(rig: Rig) -> Iterator[Row]:
+    for rows, columns, axis in shapes.GRAM:
+        name = f"{'X @ X.T' if axis else 'X.T @ X'} of {rows}x{columns}"
+        yield {"case": name} | _race_gram(
+            rig, torch.randn(rows, columns, dtype=torch.bfloat16, device=rig.device), axis
+        )
+
+
+def _race_gram(rig: Rig, x: torch.Tensor, axis: int) -> Row:
+    def pair(matrix: Any) -> tuple[Any, Any]:
+        return (matrix, matrix.T) if axis else (matrix.T, matrix)
+
+    calls: dict[str, Callable[[int], object]] = {
+        "fp8mm": lambda _: fp8mm.matmul(*pair(x)),
+        "fp8mm quantized by hand": lambda _: fp8mm.matmul(*pair(fp8mm.quantize(x, axis=axis))),
+        "bfloat16": lambda _: torch.matmul(*pair(x)),
+    }
+    expected = torch.matmul(*pair(x.float()))
+    entrants = {name: Entrant(call, expected, LINEAR_TOLERANCE) for name, call in calls.items()}
+    return rig.race(entrants, graph_calls(2 * x.numel() * len(expected), x.nbytes, 1))
 
 
 def _quantizing(quantizer: Quantizer, inputs: Callable[[int], torch.Tensor]) -> Entrant:

@@ -1,4 +1,4 @@
-"""Times a whole mixture-of-experts layer against the same layer made of PyTorch's grouped products."""
+"""Times a whole mixture-of-experts layer against vLLM's, and against one made of PyTorch's grouped products."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -10,10 +10,12 @@ from torch.nn import functional
 import fp8mm
 from fp8mm._measure.timer import cold_copies, graph_calls
 from harness import shapes
-from harness.operands import BLOCK, E4M3_MAX, quantize_rows
+from harness.expert_peers import Layer, VllmExperts
+from harness.operands import quantize_rows
+from harness.peers import E4M3_MAX
 from harness.results import Row
 from harness.rig import Entrant, Rig
-from harness.shapes import Experts
+from harness.shapes import BLOCK, Experts
 
 # Two roundings to e4m3 move a result by about 5% of the typical one. This leaves room for the worst of 10^8 results.
 TOLERANCE = 0.6
@@ -53,13 +55,17 @@ def layers(rig: Rig) -> Iterator[Row]:
         torch.manual_seed(0)
         gate_up = Weight(model.experts, 2 * model.inner, model.width, rig.device)
         down = Weight(model.experts, model.width, model.inner, rig.device)
+        vllm = VllmExperts(model, gate_up.by_rows, down.by_rows).layers()
+        vllm |= VllmExperts(model, gate_up.by_blocks, down.by_blocks).layers()
         for routing, skew in SKEWS.items():
             for tokens in shapes.MOE_TOKENS:
                 row = {"case": f"{tokens} tokens, {model}, {routing}", "m": tokens, "routing": routing}
-                yield row | _race(rig, model, gate_up, down, tokens, skew)
+                yield row | _race(rig, model, gate_up, down, vllm, tokens, skew)
 
 
-def _race(rig: Rig, model: Experts, gate_up: Weight, down: Weight, tokens: int, skew: float) -> Row:
+def _race(
+    rig: Rig, model: Experts, gate_up: Weight, down: Weight, vllm: dict[str, Layer], tokens: int, skew: float
+) -> Row:
     x = torch.randn(tokens, model.width, dtype=torch.bfloat16, device=rig.device)
     weights = torch.rand(tokens, model.top, device=rig.device).softmax(-1)
     popularity = torch.arange(1.0, model.experts + 1, device=rig.device) ** -skew
@@ -69,6 +75,11 @@ def _race(rig: Rig, model: Experts, gate_up: Weight, down: Weight, tokens: int, 
     # Each call moves the same routing on to other experts, so that none finds its weights in L2.
     copies, order = cold_copies(weight_bytes), torch.randperm(model.experts, device=rig.device)
     routings = [order[(chosen + copy * len(touched)) % model.experts] for copy in range(copies)]
+
+    narrow = [routing.int() for routing in routings]
+
+    def theirs(layer: Layer, index: int) -> object:
+        return layer(x, narrow[index % copies], weights)
 
     def ours(first: fp8mm.Quantized[Tensor], second: fp8mm.Quantized[Tensor], index: int) -> Tensor:
         return fp8mm.moe(x, first, second, routings[index % copies], weights)
@@ -86,6 +97,7 @@ def _race(rig: Rig, model: Experts, gate_up: Weight, down: Weight, tokens: int, 
         "fp8mm blocks": partial(ours, gate_up.by_blocks, down.by_blocks),
         "torch rowwise": partial(unfused, gate_up.multiply_in_fp8, down.multiply_in_fp8),
         "torch bfloat16": partial(unfused, gate_up.multiply_in_bfloat16, down.multiply_in_bfloat16),
+        **{name: partial(theirs, layer) for name, layer in vllm.items()},
     }
     entrants = {name: Entrant(call, expected, TOLERANCE) for name, call in calls.items()}
     row = rig.race(entrants, graph_calls(flops, weight_bytes, copies, graph_us=600))

@@ -17,19 +17,30 @@ def against_peers(rig: Rig, suite: Sequence[Shape]) -> Iterator[Row]:
     """Every peer in both accumulation modes, and the accurate ones again with a foreign kernel between the calls."""
     for shape in suite:
         operands = Operands(shape, rig.device)
-        entrants = operands.fp8_entrants() | {"bfloat16": operands.bfloat16()}
-        for name in ("fp8mm", "rowwise", "tensorwise"):
-            entrants[f"{name} unchained"] = rig.unchained(entrants[name])
+        entrants = operands.fp8_entrants() | operands.installed_peers() | {"bfloat16": operands.bfloat16()}
+        entrants |= rig.unchained(entrants, "fp8mm", "rowwise", "tensorwise", "vLLM")
         kernels = {"kernel": operands.kernel(), "fast_kernel": operands.kernel("fast")}
         yield case(shape) | kernels | rig.race(entrants, operands.calls)
 
 
 def block_scales(rig: Rig) -> Iterator[Row]:
     for shape in shapes.BLOCK_SCALED:
-        operands = Operands(shape, rig.device)
-        entrants = {"fp8mm": operands.ours(by_blocks=True), "fp8mm rowwise": operands.ours()}
-        entrants |= {"blockwise": operands.blockwise()} | operands.optional_peers()
-        yield case(shape) | {"kernel": operands.kernel(by_blocks=True)} | rig.race(entrants, operands.calls)
+        yield case(shape) | _race_blocks(rig, Operands(shape, rig.device))
+
+
+def _race_blocks(rig: Rig, operands: Operands) -> Row:
+    scale_a, scale_b = operands.scales(by_blocks=True)
+    row_major = scale_a.contiguous()
+    entrants = {
+        "fp8mm": operands.ours(by_blocks=True),
+        "fp8mm row-major": Entrant(
+            lambda i: fp8mm.matmul(operands.a, operands.b(i), row_major, scale_b), operands.block_product
+        ),
+        "fp8mm rowwise": operands.ours(),
+        "blockwise": operands.blockwise(),
+        **operands.installed_peers(by_blocks=True),
+    }
+    return {"kernel": operands.kernel(by_blocks=True)} | rig.race(entrants, operands.calls)
 
 
 def epilogues(rig: Rig) -> Iterator[Row]:

@@ -1,18 +1,29 @@
 """The headline figures of each section, as tables of text."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import geometric_mean
 
 from harness import shapes
 from harness.results import Row, shape_of
-from harness.tables import Groups, Table, by_regime, each_case, mean_and_worst, speed_table, speedups
+from harness.tables import (
+    Groups,
+    Table,
+    by_regime,
+    each_case,
+    error_table,
+    mean_and_worst,
+    speed_table,
+    speedups,
+    transposed,
+)
 
 ACTIVATIONS = ("relu", "silu", "gelu")
 MOE_ENTRANTS = ("fp8mm", "fp8mm blocks", "torch rowwise", "torch bfloat16")
 MATMUL_PAIRS = [
     ("fp8mm", "rowwise"),
     ("fp8mm", "tensorwise"),
+    ("fp8mm", "vLLM"),
     ("fp8mm", "rowwise fast"),
     ("fp8mm", "bfloat16"),
     ("fp8mm", "DeepGEMM"),  # Results stored by version 0.1 have it here.
@@ -20,7 +31,19 @@ MATMUL_PAIRS = [
     ("fp8mm fast", "tensorwise fast"),
     ("fp8mm unchained", "rowwise unchained"),
     ("fp8mm unchained", "tensorwise unchained"),
+    ("fp8mm unchained", "vLLM unchained"),
+    ("fp8mm fast", "vLLM"),
 ]
+LAYER_PAIRS = [
+    *(("fp8mm", peer) for peer in ("tensorwise", "rowwise", "DeepGEMM", "vLLM")),
+    *(("fp8mm unchained", f"{peer} unchained") for peer in ("tensorwise", "DeepGEMM", "vLLM")),
+    *(("fp8mm linear", f"{peer} linear") for peer in ("DeepGEMM", "vLLM")),
+]
+BLOCK_PAIRS = [
+    *(("fp8mm", peer) for peer in ("DeepGEMM", "vLLM", "blockwise", "fp8mm rowwise")),
+    ("fp8mm row-major", "fp8mm"),
+]
+EXPERT_PAIRS = [("fp8mm", "best of vLLM rows"), ("fp8mm blocks", "best of vLLM blocks")]
 
 
 def summarize(section: str, rows: Sequence[Row], roofline: Sequence[Row]) -> list[Table]:
@@ -35,9 +58,12 @@ def summarize(section: str, rows: Sequence[Row], roofline: Sequence[Row]) -> lis
             return [speed_table(each, MATMUL_PAIRS, "sustained_us"), _rates_table(rows)]
         case "host":
             return [_host_table(rows)]
-        case "layers" | "other-layers":
-            pairs = [("fp8mm", "tensorwise"), ("fp8mm", "rowwise")]
-            return [speed_table(regimes, pairs), speed_table(regimes, pairs[:1], "slowest_us")]
+        case "layers" | "other-layers" | "block-layers":
+            return [
+                speed_table(regimes, LAYER_PAIRS),
+                speed_table(regimes, LAYER_PAIRS[:1], "slowest_us"),
+                error_table(rows),
+            ]
         case "epilogues":
             by_k = {"K from 4096": [row for row in rows if row["k"] >= 4096]}
             by_k |= {"K near 1024": [row for row in rows if row["k"] < 4096], "all": list(rows)}
@@ -54,7 +80,11 @@ def summarize(section: str, rows: Sequence[Row], roofline: Sequence[Row]) -> lis
             pairs = [("fp8mm", "bfloat16"), ("fp8mm FP8 backward", "bfloat16")]
             return [speed_table(each, pairs, measure) for measure in ("us", "graph_us")]
         case "block-scales":
-            return [speed_table(regimes, [("fp8mm", peer) for peer in ("DeepGEMM", "blockwise", "fp8mm rowwise")])]
+            return [speed_table(regimes, BLOCK_PAIRS), error_table(rows)]
+        case "gram":
+            return [transposed(speed_table(each, [("fp8mm", "bfloat16"), ("fp8mm", "fp8mm quantized by hand")]))]
+        case "top-k":
+            return [_search_table(rows)]
         case "quantize-modes":
             return [_passes_table(rows)]
         case "long-k" | "search":
@@ -74,12 +104,64 @@ def summarize(section: str, rows: Sequence[Row], roofline: Sequence[Row]) -> lis
             groups = {"main cases": main, "others": [row for row in rows if row not in main]}
             return [speed_table(groups, [("fp8mm", "torch")])]
         case "moe":
-            by_routing = {row["routing"]: [each for each in rows if each["routing"] == row["routing"]] for row in rows}
+            timed = _with_best_of_vllm(rows)
+            by_routing = {row["routing"]: [each for each in timed if each["routing"] == row["routing"]] for row in rows}
             pairs = [(ours, peer) for ours in MOE_ENTRANTS[:2] for peer in MOE_ENTRANTS[2:]]
-            return [speed_table(by_routing, pairs), _floor_table(by_routing, roofline)]
+            return [
+                speed_table(by_routing, pairs + EXPERT_PAIRS),
+                _floor_table(by_routing, roofline),
+                error_table(rows),
+            ]
         case _ if section == "shapes" or section in shapes.SUITES:
-            return [speed_table(regimes, MATMUL_PAIRS), _share_table(regimes, roofline)]
+            return [speed_table(regimes, MATMUL_PAIRS), _share_table(regimes, roofline), error_table(rows)]
     return [each_case(rows)]
+
+
+def against_fastest_peers(sections: Mapping[str, Sequence[Row]]) -> Table:
+    """Gathers the comparisons that matter most from the sections that `run.py peers` runs."""
+    layers, blocks = sections.get("layers", []), sections.get("block-scales", [])
+    suite = [row for row in blocks if shape_of(row) in shapes.SUITES["suite"]]
+    experts = _with_best_of_vllm(sections.get("moe", []))
+    unchained = "fp8mm unchained", "tensorwise unchained"
+    lines = {
+        "vLLM rowwise, layer order, unchained": (layers, "fp8mm unchained", "vLLM unchained"),
+        "DeepGEMM, one shape repeated": (suite, "fp8mm", "DeepGEMM"),
+        "Its quantizer and DeepGEMM, layer order": (
+            sections.get("block-layers", []),
+            "fp8mm linear",
+            "DeepGEMM linear",
+        ),
+        "Tensorwise, other models' shapes": (sections.get("models", []), "fp8mm", "tensorwise"),
+        "The same, unchained": (sections.get("models", []), *unchained),
+        "Tensorwise, other models' layers": (sections.get("other-layers", []), "fp8mm", "tensorwise"),
+        "The best of vLLM's experts, row scales": (experts, *EXPERT_PAIRS[0]),
+        "The best of vLLM's experts, block scales": (experts, *EXPERT_PAIRS[1]),
+    }
+    table = [["speed over: geometric mean", *shapes.REGIMES, "all (worst case)"]]
+    for name, (rows, ours, peer) in lines.items():
+        if ratios := speedups(rows, ours, peer):
+            parts = ([ratio for ratio, row in ratios if shapes.regime_of(row["m"]) == each] for each in shapes.REGIMES)
+            table.append(
+                [name, *(f"{geometric_mean(part):.3f}" if part else "" for part in parts), mean_and_worst(ratios)]
+            )
+    return table
+
+
+def _with_best_of_vllm(rows: Sequence[Row]) -> list[Row]:
+    def best(times: Mapping[str, float]) -> dict[str, float]:
+        kinds = {
+            kind: [us for name, us in times.items() if name.startswith(kind)] for kind in ("vLLM rows", "vLLM blocks")
+        }
+        return {f"best of {kind}": min(each) for kind, each in kinds.items() if each}
+
+    return [row | {"us": row["us"] | best(row["us"])} for row in rows if "us" in row]
+
+
+def _search_table(rows: Sequence[Row]) -> Table:
+    groups = {row["case"]: [row] for row in rows} | {"the plain cases": [row for row in rows if not row["kind"]]}
+    table = transposed(speed_table(groups, [("fp8mm", "bfloat16"), ("fp8mm", "fp8mm product alone")]))
+    times = [f"{row['us']['fp8mm'] / 1e3:.3f}" if "fp8mm" in row.get("us", {}) else "" for row in rows]
+    return [[*line, time] for line, time in zip(table, ["fp8mm, ms", *times, ""], strict=True)]
 
 
 def _limits(roofline: Sequence[Row]) -> tuple[float, float] | None:

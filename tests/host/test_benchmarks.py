@@ -32,7 +32,10 @@ def scaled_mm(a, b, scale_a, scale_b, *, out_dtype, use_fast_accum=False, out=No
         raise RuntimeError("N must be a multiple of 16")
     assert b.stride(0) == 1
     if scale_a.ndim == 2 and scale_a.shape[1] > 1:
-        scale_a, scale_b = scale_a.repeat_interleave(128, 1), scale_b.contiguous().kron(torch.ones(128, 128))
+        scale_a, scale_b = (
+            scale_a.repeat_interleave(128, 1),
+            scale_b.repeat_interleave(128, 0).repeat_interleave(128, 1),
+        )
         return ((a.float() * scale_a) @ (b.float() * scale_b)).to(out_dtype)
     return (a.float() @ b.float() * scale_a * scale_b).to(out_dtype)
 
@@ -88,12 +91,17 @@ def bench(monkeypatch):
     layers.QWEN.sizes.update(heads, moe_intermediate_size=32, num_experts=16)
     layers.CASES = [(model, min(tokens, 12)) for model, tokens in layers.CASES]
     layers.UNCAPTURED_CALLS = 1
+    generate = importlib.import_module("sections.generate")
+    generate.SIZES, generate.NEW_TOKENS = {"num_hidden_layers": 1, "vocab_size": 64}, 2
+    shapes.GRAM = [(256, 16, 0), (16, 256, 1)]
     shapes.TRAINING, shapes.FROZEN = [(40, 64, 128), (8, 32, 64)], small[1:2]
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
     monkeypatch.setattr(torch, "_scaled_grouped_mm", scaled_grouped_mm, raising=False)
     monkeypatch.setattr(torch, "_grouped_mm", grouped_mm, raising=False)
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    monkeypatch.setitem(sys.modules, "torchao", None)  # It needs a GPU.
+    for peer in ("torchao", "vllm", "deep_gemm"):  # They need a GPU.
+        monkeypatch.setitem(sys.modules, peer, None)
+    modules.run.warm_up.run = lambda jobs: None
     yield modules.run
     for name in [name for name in sys.modules if name.partition(".")[0] in {path.stem for path in BENCH.iterdir()}]:
         del sys.modules[name]
@@ -101,7 +109,7 @@ def bench(monkeypatch):
 
 def test_every_section_is_saved_and_can_be_reported_again(bench, tmp_path):
     assert bench.main(["all", "--out", str(tmp_path), "--commit", "abc123"]) == 0
-    for section in bench.ALL:
+    for section in bench.GROUPS["all"]:
         document = json.loads((tmp_path / f"{section}.json").read_text())
         assert (document["environment"]["commit"], document["failure"]) == ("abc123", None)
         assert document["rows"]
@@ -111,6 +119,47 @@ def test_every_section_is_saved_and_can_be_reported_again(bench, tmp_path):
     assert [cell.split()[0] for cell in rowwise.split("|")[2:-1]] == ["2.000"] * 4
     assert "fp8mm linear / bfloat16 Linear" in summary and "fp8mm Linear / bfloat16 Linear" in summary
     assert bench.write_report(tmp_path) + "\n" == summary
+
+
+def test_one_command_compares_with_the_fastest_peers_where_they_are_installed(bench, tmp_path, capsys):
+    peers, shapes = importlib.import_module("harness.peers"), bench.shapes
+    shapes.LAYERS = {"small": [(256, 256), (128, 384)]}
+    shapes.SUITES["suite"] = shapes.BLOCK_SCALED
+
+    def cutlass_scaled_mm(out, a, b, scale_a, scale_b, _bias=None):
+        assert scale_a.T.is_contiguous() and scale_b.T.is_contiguous()
+        out.copy_(scaled_mm(a, b, scale_a, scale_b, out_dtype=out.dtype))
+
+    def fp8_gemm_nt(a, weight, out, **_):
+        assert a[1].stride(0) == 1 and a[1].stride(1) % 4 == 0
+        out.copy_(scaled_mm(a[0], weight[0].T, a[1], weight[1].T, out_dtype=out.dtype))
+
+    def quantize_into(codes, x, scale, _limit, block=None):
+        for out, part in zip((codes, scale), fp8mm.quantize(x, block=block), strict=True):
+            out.copy_(part)
+
+    def experts(self, x, ids, shares):
+        weights = (
+            fp8mm.Quantized(*pair, block=(128, 128) if self.by_blocks else None)
+            for pair in zip(self.weights, self.scales, strict=True)
+        )
+        return fp8mm.moe(x, *weights, ids, shares)
+
+    peers.vllm_folder, peers.has_deep_gemm = lambda: tmp_path, lambda: True
+    peers._deep_gemm = lambda: types.SimpleNamespace(fp8_gemm_nt=fp8_gemm_nt)
+    peers._vllm = lambda: types.SimpleNamespace(
+        cutlass_scaled_mm=cutlass_scaled_mm,
+        dynamic_per_token_scaled_fp8_quant=quantize_into,
+        per_token_group_fp8_quant=lambda x, codes, scale, *_: quantize_into(codes, x, scale, None, (1, 128)),
+    )
+    expert_peers = importlib.import_module("harness.expert_peers")
+    expert_peers.VllmExperts._plain, expert_peers._in_engine = experts, lambda layer, *arguments: layer(*arguments)
+    assert bench.main(["peers", "error", "--out", str(tmp_path)]) == 0
+    output = capsys.readouterr().out
+    table = [line for line in output.partition("## Against the fastest peers")[2].splitlines() if "|" in line]
+    assert [line.split("|")[-2].split()[0] for line in table[2:]] == ["2.000"] * 8
+    # One of vLLM's ways is enough, and the others are reported.
+    assert "Refused: vLLM rows CUTLASS" in output and "Wrong" not in output and "vLLM to bfloat16" in output
 
 
 def test_a_wrong_result_is_not_timed_and_a_refusal_is_reported(bench, tmp_path, monkeypatch, capsys):
