@@ -4,15 +4,14 @@ import sys
 from types import ModuleType
 
 from fp8mm.torch._convert import fusion, recognize, report
-from fp8mm.torch._formats import checkpoints
-from fp8mm.torch._layers import experts, linear, shared_input, training
-from fp8mm.torch._libraries import adapters, data_parallel, pretrained
+from fp8mm.torch._layers import experts, left_in_float, linear, shared_input, training
+from fp8mm.torch._libraries import adapters, pretrained
 
 _OLD_PATHS: dict[str, dict[str, object]] = {
-    "_adapters": {"_merge": adapters._merge, "_unmerge": adapters._unmerge},
-    "_checkpoints": {"dequantize_on_load": checkpoints.dequantize_on_load},
+    "_adapters": {"_merge": adapters.merge, "_unmerge": adapters.unmerge},
+    "_checkpoints": {"dequantize_on_load": left_in_float.dequantize_on_load},
     "_convert": {"Conversion": report.Conversion},
-    "_data_parallel": {"_Ignored": data_parallel._Ignored},
+    "_data_parallel": {"_Ignored": lambda _model, own_names: own_names},
     "_experts": {"Experts": experts.Experts},
     "_fusion": {"_GatedMlp": fusion._GatedMlp, "_SharedInputs": fusion._SharedInputs, "_new_fused": fusion._new_fused},
     "_linear": {"Linear": linear.Linear, "_forward": linear._forward},

@@ -43,7 +43,7 @@ class ShardedLinear(Linear):
             local = x.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
         else:
             local = x.redistribute(placements=[Shard(-1)]).to_local()
-        operands = self.weight, self.weight_scale, self.block, self.bias if is_colwise else None, self.input_scale
+        operands = *self._operands("weight"), self.block, self.bias if is_colwise else None, self.input_scale
         local = _forward(local, *operands, self.amax_limit, self.accumulation, self.fp8_backward)
         y: Any = DTensor.from_local(local, mesh, [Shard(-1) if is_colwise else Partial()])
         y = y.redistribute(placements=style.output_layouts)
@@ -85,10 +85,9 @@ def _shard(layer: Linear, axis: int, mesh: DeviceMesh, style: ColwiseParallel | 
             f"{features} is {extent}; for {ranks} ranks and block={layer.block} it must be a multiple of {multiple}. "
             "Leave this layer out of the plan."
         )
-    if layer._shared is not None:
-        layer._shared.dissolve()
+    layer._leave_group()
     for name, placement in _placements(layer, axis).items():
-        part = getattr(layer, name).detach()
+        part = (layer.quantized.data if name == "weight" else getattr(layer, name)).detach()
         if isinstance(placement, Shard):
             part = part.chunk(ranks, placement.dim)[mesh.get_local_rank()]
         part = part.to(part.device if part.is_meta else mesh.device_type, copy=True)

@@ -77,9 +77,6 @@ class Loader(HfQuantizer):  # type: ignore[misc]
             )
         self._placed = {self._weights[name].leader for name in scaled | self._fp8.keys()} | self._fp8.keys()
         self._placed |= {f"{name}_scale" for name in self._fp8}
-        if options.format is None:  # transformers casts a weight to the type of its placeholder before `place` has it.
-            for module, attribute in self._fp8.values():
-                setattr(module, attribute, torch.empty_like(getattr(module, attribute), dtype=model.config.dtype))
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), _IGNORED_KEY}
 
     def _convert(self, model: Any) -> None:

@@ -95,16 +95,8 @@ def test_from_linear():
     original.load_state_dict({"weight": X, "bias": BIAS[:4]})
     for layer in both_ways(Linear.from_linear, {"layer": original}):
         assert settings(layer) == (32, 4, None, "accurate")
-        assert torch.equal(layer.weight.float() * layer.weight_scale, X) and torch.equal(layer.bias, BIAS[:4])
+        assert torch.equal(layer.weight, X) and torch.equal(layer.bias, BIAS[:4])
     assert settings(Linear.from_linear(original, amax_limit=3.5, accumulation="fast")) == (32, 4, 3.5, "fast")
-
-
-def test_a_subclass_with_the_released_constructor():
-    class Named(Linear):
-        def __init__(self, in_features, out_features, bias, device, *, amax_limit, accumulation):
-            super().__init__(in_features, out_features, bias, device, amax_limit=amax_limit, accumulation=accumulation)
-
-    assert type(Named.from_linear(torch.nn.Linear(32, 4))) is Named
 
 
 def model_with_tied_layer():

@@ -185,6 +185,6 @@ def test_a_fused_model_is_freed_without_the_collector(device, x):
     fused, _ = fused_and_plain(device)
     fused(x)
     gc.collect()
-    weight = weakref.ref(fused[0].k.weight)
+    weight = weakref.ref(fused[0].k.quantized.data)
     del fused
     assert weight() is None

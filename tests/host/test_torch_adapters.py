@@ -8,7 +8,7 @@ peft = pytest.importorskip("peft")
 from support.architectures import error_of, logits_of, shrunk_model  # noqa: E402
 from torch import nn  # noqa: E402
 
-from fp8mm.torch import Linear, convert, dequantize  # noqa: E402
+from fp8mm.torch import Linear, convert  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 TARGETS = {"llama": "all-linear", "mixtral": ["q_proj", "v_proj"], "gpt2": ["c_attn"]}
@@ -55,7 +55,7 @@ def test_a_small_update_survives_merging_and_unmerging_is_exact(block, safe_merg
     nn.init.normal_(wrapper.lora_B.default.weight, std=1e-3)
 
     def weight():
-        return dequantize(wrapper.base_layer.weight, wrapper.base_layer.weight_scale)
+        return wrapper.base_layer.weight.clone()
 
     before, update = weight(), wrapper.get_delta_weight("default").detach()
     model.merge_adapter(safe_merge=safe_merge)
@@ -64,9 +64,15 @@ def test_a_small_update_survives_merging_and_unmerging_is_exact(block, safe_merg
     assert torch.equal(weight(), before)
 
 
-def test_a_layer_whose_adapter_reads_its_weight_is_left():
-    model = adapted(nn.Sequential(nn.Linear(8, 8)), "unconverted", target_modules=["0"], use_dora=True)
-    assert "reads its weight" in convert(model).skipped["base_model.model.0.base_layer"]
+@pytest.mark.parametrize("scale", [torch.tensor(0.003), torch.tensor(1.0), torch.full((6, 1), 2.0**-7)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_merging_an_untrained_adapter_changes_nothing(scale, dtype):
+    model = nn.Sequential(Linear(20, 6, dtype=dtype))
+    codes = (torch.randn(6, 20) * 30).to(torch.float8_e4m3fn)
+    model[0].load_state_dict({"weight": codes, "weight_scale": scale}, strict=False)
+    before = {key: each.float().clone() for key, each in model.state_dict().items()}
+    merged = peft.get_peft_model(model, peft.LoraConfig(target_modules=["0"])).merge_and_unload()
+    torch.testing.assert_close({key: each.float() for key, each in merged.state_dict().items()}, before, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -93,13 +99,29 @@ def test_a_second_adapter_and_a_saved_one_reach_fp8_layers(tmp_path, order):
     assert error_of(logits_of(base), logits_of(model)) < 0.1 * error_of(plain, logits_of(model))
 
 
-@pytest.mark.parametrize("name", ["HRAConfig", "IA3Config"])
-def test_other_adapters_are_refused_on_fp8_layers(name):
-    convert(model := shrunk_model("llama"))
-    with pytest.raises(TypeError, match="q_proj is in FP8, which takes no adapter but plain LoRA"):
-        peft.get_peft_model(model, getattr(peft, name)(target_modules=["q_proj", "down_proj"]))
+OTHERS = {
+    "DoRA": lambda **options: peft.LoraConfig(use_dora=True, **options),
+    "IA3": lambda **options: peft.IA3Config(feedforward_modules=["2"], **options),
+    "HRA": peft.HRAConfig,
+    "PiSSA": lambda **options: peft.LoraConfig(init_lora_weights="pissa", **options),
+}
 
 
-def test_fp8_experts_say_that_they_get_no_adapter():
-    with pytest.warns(UserWarning, match=r"4 FP8 weights, such as .*experts\.down_proj, get no adapter"):
-        adapted(shrunk_model("qwen3_moe"), "converted first", target_modules=["q_proj", "down_proj"])
+@pytest.mark.parametrize("converts_first", [False, True])
+@pytest.mark.parametrize("kind", OTHERS)
+def test_adapters_that_read_the_weight_act_as_on_floats(kind, converts_first):
+    def trained(before, after):
+        torch.manual_seed(0)
+        before(model := nn.Sequential(nn.Linear(64, 96), nn.ReLU(), nn.Linear(96, 32)))
+        after(model := peft.get_peft_model(model, OTHERS[kind](target_modules=["0", "2"])))
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.data *= 1 + torch.rand(parameter.shape)
+        return model
+
+    model = trained(convert, id) if converts_first else trained(id, convert)
+    x = torch.randn(16, 64)
+    expected = trained(id, id)(x)
+    assert error_of(model(x), expected) < 0.12
+    assert error_of((merged := model.merge_and_unload())(x), expected) < 0.12
+    assert type(merged[0]) is Linear

@@ -67,7 +67,7 @@ def test_experts_are_saved_loaded_cast_and_compiled(model_type):
     loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=False).state_dict(), assign=True)
     assert torch.equal(loaded(*inputs), saved(*inputs))
     torch.testing.assert_close(torch.compile(loaded, fullgraph=True, backend="aot_eager")(*inputs), saved(*inputs))
-    assert (loaded.half().down_proj.dtype, loaded.down_proj_scale.dtype) == (torch.float8_e4m3fn, torch.float32)
+    assert [each.dtype for each in loaded.half().quantized("down_proj")] == [torch.float8_e4m3fn, torch.float32]
 
 
 def test_the_usual_form_is_one_call_of_moe():

@@ -44,7 +44,6 @@ def test_a_model_without_fp8_layers_keeps_no_trace():
     convert(model := nn.Sequential(nn.Linear(8, 8)), "0", scope="all")
     wrapped = nn.Sequential(peft.get_peft_model(model, peft.LoraConfig(target_modules=["0"])))
     assert b"fp8mm" not in pickle.dumps(wrapped)
-    assert not hasattr(wrapped, "_ddp_params_and_buffers_to_ignore")
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
@@ -58,9 +57,3 @@ def test_a_list_of_converted_parts_is_sliced_under_the_compiler():
 
     x = torch.randn(2, 8)
     assert torch.equal(torch.compile(first, fullgraph=True, backend="eager")(x), first(x))
-
-
-def test_a_models_own_exemptions_from_data_parallelism_are_kept():
-    model = type("Own", (nn.Sequential,), {"_ddp_params_and_buffers_to_ignore": ("own",)})(nn.Linear(8, 8))
-    convert(model)
-    assert set(model._ddp_params_and_buffers_to_ignore) == {"own", "0.weight", "0.weight_scale"}

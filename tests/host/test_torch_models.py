@@ -130,9 +130,8 @@ def test_layers_that_a_swap_would_break_are_left():
     ).eval()
     model[2].register_forward_hook(lambda *_: None)
     reasons = convert(model).skipped
-    assert fp8_names(model) == []
+    assert fp8_names(model) == ["0.linear1", "0.linear2"]
     assert "reads its weight" in reasons["0.self_attn.out_proj"]
-    assert "reads its weight" in reasons["0.linear1"]
     assert "Doubling" in reasons["1"]
     assert "hooks" in reasons["2"]
 
@@ -157,7 +156,10 @@ def test_a_float64_model_stays_float64():
 def test_each_weight_is_freed_before_the_next_is_quantized():
     model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(3)))
     weights, alive = [weakref.ref(layer.weight) for layer in model], []
-    convert(model, skip=lambda *_: alive.append(sum(weight() is not None for weight in weights)))
+    with nn.modules.module.register_module_module_registration_hook(
+        lambda *_: alive.append(sum(weight() is not None for weight in weights))
+    ):
+        convert(model)
     assert alive == [3, 2, 1]
 
 
@@ -207,7 +209,7 @@ def test_a_model_round_trips_through_safetensors(tmp_path, way):
     x = torch.randn(4, 20)
     assert torch.equal(loaded(x), saved(x))
     assert layout(loaded.state_dict()) == layout(saved.state_dict())
-    assert loaded[0].weight.stride() == (32, 1)  # padded again, to be read in place
+    assert loaded[0].quantized.data.stride() == (32, 1)  # padded again, to be read in place
 
 
 @pytest.mark.parametrize(
@@ -323,8 +325,8 @@ def test_a_limit_round_trips_through_a_distributed_checkpoint(tmp_path):
     assert torch.equal(loaded(x := torch.randn(4, 20)), saved(x))
 
 
-def test_a_loop_over_linear_layers_passes_over_converted_ones():
-    convert(model := nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), "1")
-    assert [layer for layer in model.modules() if isinstance(layer, nn.Linear)] == [model[1]]
+def test_a_converted_layer_is_a_linear_layer_that_is_not_converted_twice():
+    convert(model := nn.Sequential(nn.Linear(8, 8)))
+    assert isinstance(model[0], nn.Linear)
     with pytest.raises(TypeError, match="in FP8 already"):
         Linear.from_linear(model[0])

@@ -72,6 +72,24 @@ def check_replaced_layer(rank):
     torch.testing.assert_close(parallel.module[2].weight.grad, alone[2].weight.grad)
 
 
+def check_first_ranks_weights(rank):
+    """Only the first rank has loaded the checkpoint, which decides the scales' shapes and the limit too."""
+    convert(real := mlp())
+    real[0].load_state_dict({"weight": real[0].quantized.data, "weight_scale": torch.tensor(1e-4)}, strict=False)
+    real[0].amax_limit, real[2].input_scale = 0.5, torch.tensor([0.01])
+    real.extend([Linear.from_linear(nn.Linear(256, 50)), Linear.from_linear(nn.Linear(50, 8)), nn.Linear(8, 8)])
+    empty = nn.Sequential(
+        Linear(256, 512), nn.ReLU(), Linear(512, 256), Linear(256, 50), Linear(50, 8), nn.Linear(8, 8)
+    )
+    x = torch.randn(4, 256)
+    expected = real(x)
+    assert torch.equal(nn.parallel.DistributedDataParallel(empty if rank else real)(x), expected)
+    own = nn.Sequential(Linear(8, 8), nn.Linear(8, 8))
+    own._ddp_params_and_buffers_to_ignore = ["0.weight", "0.weight_scale"]
+    own[0].weight.fill_(rank)
+    assert nn.parallel.DistributedDataParallel(own).module[0].weight.unique().tolist() == [rank]
+
+
 def check_tensor_parallel(rank):
     mesh, plan = init_device_mesh("cpu", (2,)), {"0": ColwiseParallel(), "2": RowwiseParallel()}
     for block in None, (128, 128), (1, 128):
@@ -101,7 +119,7 @@ def check_fused_llama(rank):
     from support.architectures import error_of, logits_of, shrunk_model
 
     convert(model := shrunk_model("llama"), scope="all")
-    expected, joined = logits_of(model), weakref.ref(model.model.layers[0].mlp.up_proj.weight.untyped_storage())
+    expected, joined = logits_of(model), weakref.ref(model.model.layers[0].mlp.up_proj.quantized.data.untyped_storage())
     plan = {f"model.layers.*.*.{name}_proj": ColwiseParallel() for name in ("q", "k", "v", "gate", "up")}
     plan |= {f"model.layers.*.*.{name}_proj": RowwiseParallel() for name in ("o", "down")}
     parallelize_module(

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fp8mm.torch._convert.readers import children_called_alike
+from fp8mm.torch._convert.calls import children_called_alike
 from fp8mm.torch._convert.recognize import GatedForm, gated_form
 from fp8mm.torch._layers.linear import Linear
 from fp8mm.torch._layers.shared_input import SharedInput, is_undisturbed

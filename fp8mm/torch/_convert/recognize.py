@@ -44,7 +44,9 @@ class GatedForm:
 
 def may_be_linear(module: nn.Module) -> bool:
     """Says whether this is an nn.Linear, or has the attributes of transformers' Conv1D."""
-    return isinstance(module, nn.Linear) or ({"nf", "nx"} <= vars(module).keys() and "weight" in module._parameters)
+    if isinstance(module, nn.Linear):
+        return not isinstance(module, Linear)
+    return {"nf", "nx"} <= vars(module).keys() and "weight" in module._parameters
 
 
 def linear_weight(layer: Any) -> Tensor:

@@ -10,24 +10,20 @@ from torch import Tensor, nn
 
 from fp8mm._ops.options import check_linear_options
 from fp8mm.torch._convert.fusion import fuse
-from fp8mm.torch._convert.readers import attribute_reads
 from fp8mm.torch._convert.recognize import computes_linear, experts_form, linear_weight, may_be_linear
 from fp8mm.torch._convert.report import Conversion, bytes_of, float_matrices
-from fp8mm.torch._formats.checkpoints import dequantize_on_load
+from fp8mm.torch._convert.routers import routers
 from fp8mm.torch._layers.experts import Experts, may_be_experts
-from fp8mm.torch._layers.frozen import parse_block
+from fp8mm.torch._layers.frozen import FrozenModule, parse_block
+from fp8mm.torch._layers.left_in_float import accept_codes
 from fp8mm.torch._layers.linear import Linear
 from fp8mm.torch._layers.training import TrainingLinear
 from fp8mm.torch._libraries.adapters import reasons_from_adapters
-from fp8mm.torch._libraries.data_parallel import exempt_from_broadcast
 
 _Predicate: TypeAlias = Callable[[str, nn.Module], bool]
 _HEAD = "lm_head"
 _PLAIN_LAYERS = nn.Linear, TrainingLinear
 _TRY_ALL = 'pass scope="all" to convert it'
-# These attributes of a layer mean the same after its conversion.
-_KEPT_BY_LINEAR = {"bias", "in_features", "out_features"}
-_KEPT_BY_EXPERTS = {"num_experts"}
 
 
 def convert(
@@ -57,30 +53,68 @@ def convert(
         raise ValueError(f"scope is {scope!r}; it must be 'linear' or 'all'.")
     check_linear_options(amax_limit, accumulation)
     block = parse_block(block)
-    # Only names are kept, since a reference to a layer would keep its weight alive until the end.
+    bytes_before, (chosen, skipped, out_of_scope) = bytes_of(model), choose(model, skip, scope, untie)
+    options = {"block": block, "accumulation": accumulation, "amax_limit": amax_limit, "fp8_backward": fp8_backward}
+    for names in chosen:
+        install(model, names, replacement(model.get_submodule(names[0]), **options))
+    finish(model, scope)
+    converted = [name for names in chosen for name in names]
+    return Conversion(converted, skipped, bytes_before, bytes_of(model), float_matrices(model, skipped | out_of_scope))
+
+
+def choose(
+    model: nn.Module, skip: str | Iterable[str] | _Predicate, scope: str, untie: bool = False
+) -> tuple[list[list[str]], dict[str, str], dict[str, str]]:
+    """Returns all the names of each layer to convert, and the reasons for the others, inside the scope and outside it.
+
+    Only names are kept, since a reference to a layer would keep its weight alive until the end.
+    """
     aliases = _names_by_layer(model)
     is_skipped = _matcher(skip, aliases)
     sharers = {} if untie else _weight_sharers(model)
-    readers = _readers(model, aliases)
-    bytes_before, converted, skipped, out_of_scope = bytes_of(model), [], {}, {}
+    by_id = reasons_to_stay(model)
+    chosen, skipped, out_of_scope = [], {}, {}
     for names in aliases:
-        if scope == "linear" and not isinstance(model.get_submodule(names[0]), nn.Linear):
-            out_of_scope[names[0]] = _reason_by_kind(model.get_submodule(names[0]), "all") or _TRY_ALL
-            continue
+        layer = model.get_submodule(names[0])
         reasons = (_reason_to_leave(model, name, scope, is_skipped, sharers) for name in names)
-        reason = next(filter(None, reasons), None)
-        if reason is None and (reason := readers.get(names[0])):
-            # Release 0.1 converted such a layer, so the state dicts that it saved hold FP8 here.
-            model.get_submodule(names[0]).register_load_state_dict_pre_hook(dequantize_on_load)  # type: ignore[no-untyped-call]
-        if reason:
+        if scope == "linear" and not isinstance(layer, nn.Linear):
+            out_of_scope[names[0]] = _reason_by_kind(layer, "all") or _TRY_ALL
+        elif reason := next(filter(None, reasons), None) or by_id.get(id(layer)):
             skipped.update(dict.fromkeys(names, reason))
         else:
-            _replace(model, names, block, accumulation, amax_limit=amax_limit, fp8_backward=fp8_backward)
-            converted.extend(names)
+            chosen.append(names)
+    return chosen, skipped, out_of_scope
+
+
+def reasons_to_stay(model: nn.Module) -> dict[int, str]:
+    """Returns, by their ids, the layers whose place in the model keeps them in float."""
+    return dict.fromkeys(routers(model), "it routes tokens, and rounding would send some elsewhere") | (
+        reasons_from_adapters(model)
+    )
+
+
+def replacement(layer: nn.Module, block: tuple[int, int] | None, accumulation: str, **for_linear: Any) -> FrozenModule:
+    """Returns the FP8 module for a layer that `choose` named. If the layer is on the meta device, so is the result."""
+    if not may_be_linear(layer):
+        return _quantize_experts(layer, block=block, accumulation=accumulation)
+    result = Linear._from_weight(layer, linear_weight(layer), block=block, accumulation=accumulation, **for_linear)
+    result._was_transposed = not isinstance(layer, nn.Linear)
+    return result
+
+
+def install(model: nn.Module, names: list[str], layer: nn.Module) -> None:
+    for name in names:
+        parent, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(parent), attribute, layer)
+
+
+def finish(model: nn.Module, scope: str) -> None:
+    """Call this once the FP8 layers are in place."""
     if scope == "all":
         fuse(model)
-    exempt_from_broadcast(model)
-    return Conversion(converted, skipped, bytes_before, bytes_of(model), float_matrices(model, skipped | out_of_scope))
+    if any(isinstance(module, FrozenModule) for module in model.modules()):
+        for names in _names_by_layer(model):
+            accept_codes(model.get_submodule(names[0]))
 
 
 def convert_for_training(model: nn.Module, skip: str | Iterable[str] | _Predicate = (_HEAD,)) -> Conversion:
@@ -91,7 +125,7 @@ def convert_for_training(model: nn.Module, skip: str | Iterable[str] | _Predicat
     _check_model_and_skip(model, skip, "fp8mm.torch.TrainingLinear")
     aliases = _names_by_layer(model)
     is_skipped = _matcher(skip, aliases)
-    by_adapters, converted, skipped = reasons_from_adapters(model), [], {}
+    by_adapters, converted, skipped = reasons_to_stay(model), [], {}
     for names in aliases:
         layer = model.get_submodule(names[0])
         if any(is_skipped(name, layer) for name in names):
@@ -140,7 +174,7 @@ def _matcher(skip: str | Iterable[str] | _Predicate, aliases: list[list[str]]) -
             raise TypeError(f"skip holds {pattern!r}; it must hold names or glob patterns. Pass () to skip nothing.")
         matches = {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
         if not matches and pattern != _HEAD:
-            warnings.warn(f"skip holds {pattern!r}, which matches no linear layer of the model.", stacklevel=3)
+            warnings.warn(f"skip holds {pattern!r}, which matches no linear layer of the model.", stacklevel=4)
         matched |= matches
     return lambda name, _layer: name in matched
 
@@ -159,30 +193,13 @@ def _weight_sharers(model: nn.Module) -> dict[str, str]:
     return {name: names[index - 1] for names in owners.values() if len(names) > 1 for index, name in enumerate(names)}
 
 
-def _readers(model: nn.Module, aliases: list[list[str]]) -> dict[str, str]:
-    """Returns a reason for each layer of which the model's code reads something that conversion would change."""
-    reads, by_adapters, reasons = attribute_reads(model), reasons_from_adapters(model), {}
-    for name, *_ in aliases:
-        layer = model.get_submodule(name)
-        kept = {*dir(nn.Module), *vars(nn.Module()), *(_KEPT_BY_LINEAR if may_be_linear(layer) else _KEPT_BY_EXPERTS)}
-        harmless = ("device", "is_cuda", "shape", "size") if isinstance(layer, nn.Linear) else ("device", "is_cuda")
-        for (attribute, *rest), reader in sorted(reads.get(id(layer), ())):
-            if attribute not in kept and hasattr(layer, attribute) and not (rest and rest[0] in harmless):
-                reasons[name] = f"{reader} reads its {attribute}"
-        if id(layer) in by_adapters:
-            reasons[name] = by_adapters[id(layer)]
-    return reasons
-
-
 def _reason_to_leave(
     model: nn.Module, name: str, scope: str, is_skipped: _Predicate, sharers: dict[str, str]
 ) -> str | None:
     layer, parent = model.get_submodule(name), model.get_submodule(name.rpartition(".")[0])
     if is_skipped(name, layer):
         return "skip names it"
-    if isinstance(parent, nn.MultiheadAttention) or (
-        isinstance(parent, nn.TransformerEncoderLayer) and parent.self_attn.batch_first
-    ):
+    if isinstance(parent, nn.MultiheadAttention):
         return f"{type(parent).__name__} reads its weight without calling it"
     hooks = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
     if any(hooks) or "forward" in vars(layer):
@@ -212,21 +229,6 @@ def _reason_by_kind(layer: nn.Module, scope: str) -> str | None:
     return None if scope == "all" else f"it is a {kind}; {_TRY_ALL}"
 
 
-def _replace(
-    model: nn.Module, names: list[str], block: tuple[int, int] | None, accumulation: str, **for_linear: Any
-) -> None:
-    layer = model.get_submodule(names[0])
-    options: dict[str, Any] = {"block": block, "accumulation": accumulation}
-    if may_be_linear(layer):
-        replacement: nn.Module = Linear._from_weight(layer, linear_weight(layer), **for_linear, **options)
-        vars(replacement)["_was_transposed"] = not isinstance(layer, nn.Linear)  # save_pretrained undoes it.
-    else:
-        replacement = _quantize_experts(layer, **options)
-    for name in names:
-        parent, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(parent), attribute, replacement)
-
-
 def _quantize_experts(module: nn.Module, **options: Any) -> Experts:
     form = experts_form(module)
     assert form is not None
@@ -234,11 +236,13 @@ def _quantize_experts(module: nn.Module, **options: Any) -> Experts:
     weights = {name: weight.mT if form.is_transposed else weight for name, weight in weights.items()}
     count, width, inner = weights["down_proj"].shape
     has_bias, gated = module._parameters.get("down_proj_bias") is not None, form.first_name == "gate_up_proj"
-    experts = Experts(count, width, inner, has_bias, "meta", activation=form.activation, gated=gated, **options)
+    dtype = weights["down_proj"].dtype
+    experts = Experts(count, width, inner, has_bias, "meta", dtype, activation=form.activation, gated=gated, **options)
     for name, weight in weights.items():
-        experts._quantize_from(name, weight)
+        if not weight.is_meta:
+            experts._assign(name, weight)
         if has_bias:
             bias = module.get_parameter(f"{name}_bias").detach()
             experts.register_parameter(f"{name}_bias", nn.Parameter(bias, requires_grad=False))
-    vars(experts)["_was_transposed"] = form.is_transposed
+    experts._was_transposed = form.is_transposed
     return experts.train(module.training)

@@ -8,12 +8,11 @@ from torch import Tensor, nn
 
 from fp8mm._ops.options import check_linear_options
 from fp8mm._ops.quantized import Quantized, pack
-from fp8mm.torch._formats.checkpoints import CheckpointError, read_expert_scale
-from fp8mm.torch._layers.frozen import FrozenModule, parse_block, zero_weight
-from fp8mm.torch._ops.functions import grouped_matmul, linear, quantize
+from fp8mm.torch._formats.checkpoints import read_expert_scale
+from fp8mm.torch._layers.frozen import FrozenModule, parse_block
+from fp8mm.torch._ops.functions import grouped_matmul, linear
 from fp8mm.torch._ops.gradients import ACTIVATIONS, activate
 from fp8mm.torch._ops.moe import moe
-from fp8mm.torch._ops.operators import grid_shape
 
 _MOST_EXPERTS = 1024  # This is the limit of fp8mm.moe.
 
@@ -21,8 +20,8 @@ _MOST_EXPERTS = 1024  # This is the limit of fp8mm.moe.
 class Experts(FrozenModule):
     """A stack of MLPs with frozen e4m3 weights, of which each token runs those that a router chose.
 
-    The buffers are `gate_up_proj` [E, 2I, H], or `up_proj` [E, I, H] unless `gated`, and `down_proj` [E, H, I]. Each
-    has a `<name>_scale`, for its rows or its blocks, and with `bias` a `<name>_bias` of type `dtype`.
+    The weights are `gate_up_proj` [E, 2I, H], or `up_proj` [E, I, H] unless `gated`, and `down_proj` [E, H, I]. They
+    read as floats of type `dtype`, and with `bias` each has a `<name>_bias`.
 
     activation: a name, as in `fp8mm.moe`, or a function from the first product's result to the second's input.
 
@@ -47,6 +46,7 @@ class Experts(FrozenModule):
         if not callable(activation) and activation not in ACTIVATIONS:
             raise ValueError(f"activation is {activation!r}; it must be a function, or one of {list(ACTIVATIONS)}.")
         super().__init__()
+        self._float_dtype = dtype or torch.get_default_dtype()
         self.num_experts, self.hidden_size, self.intermediate_size = num_experts, hidden_size, intermediate_size
         self.activation, self.gated, self.accumulation = activation, gated, accumulation
         self.block = parse_block(block)
@@ -54,12 +54,19 @@ class Experts(FrozenModule):
         self._fits_moe = gated and not bias and not callable(activation) and num_experts <= _MOST_EXPERTS
         shapes = (intermediate_size * (2 if gated else 1), hidden_size), (hidden_size, intermediate_size)
         for name, (rows, columns) in zip(self.weight_names, shapes, strict=True):
-            shape = num_experts, rows, columns
-            self.register_buffer(name, zero_weight(shape, device))
-            ones = torch.ones(grid_shape(shape, self.block), dtype=torch.float32, device=device)
-            self.register_buffer(f"{name}_scale", ones)
+            self._add_weight(name, (num_experts, rows, columns), device)
             zeros = nn.Parameter(torch.zeros(num_experts, rows, dtype=dtype, device=device), requires_grad=False)
             self.register_parameter(f"{name}_bias", zeros if bias else None)
+
+    gate_up_proj = property(lambda self: self._view("gate_up_proj"))
+    up_proj = property(lambda self: self._view("up_proj"))
+    down_proj = property(lambda self: self._view("down_proj"))
+
+    def quantized(self, name: str) -> Quantized[Tensor]:
+        """Returns the codes and scale of one of `weight_names`, in the module's own memory."""
+        if name not in self.weight_names:
+            raise ValueError(f"name is {name!r}; it must be one of {self.weight_names}.")
+        return self._quantized(name)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """Takes [..., H], [..., top] and [..., top]. An index outside [0, E) adds nothing."""
@@ -68,7 +75,7 @@ class Experts(FrozenModule):
             for each in (hidden_states, top_k_weights, *self._parameters.values())
         )
         if self._fits_moe and not needs_gradient:
-            gate_up, down = self._weight("gate_up_proj"), self._weight("down_proj")
+            gate_up, down = self.quantized("gate_up_proj"), self.quantized("down_proj")
             options = {"activation": self.activation, "accumulation": self.accumulation}
             return moe(hidden_states, gate_up, down, top_k_index, top_k_weights, **options)  # type: ignore[arg-type]
         ids, slots = top_k_index.flatten().long().sort(stable=True)
@@ -82,26 +89,17 @@ class Experts(FrozenModule):
         by_slot = x.where(is_held[:, None], 0)[slots.argsort()].view(*top_k_index.shape, self.hidden_size)
         return (by_slot * top_k_weights[..., None].float()).sum(-2).to(x.dtype)
 
-    def _weight(self, name: str) -> Quantized[Tensor]:
-        buffers: dict[str, Any] = self._buffers
-        return pack(buffers[name], buffers[f"{name}_scale"], "e4m3", self.block)
-
     def _multiply(self, x: Tensor, name: str, ids: Tensor, ends: Tensor, needs_gradient: bool) -> Tensor:
         """The rows of x are sorted by their experts' `ids`."""
-        data, scale = self._weight(name)
+        data, scale = self.quantized(name)
         if needs_gradient:  # Only linear has a backward pass. Reading the ends waits for the device.
             groups = zip(x.tensor_split(ends[:-1].tolist()), data, scale, strict=True)
             options: dict[str, Any] = {"accumulation": self.accumulation}
             y = torch.cat([linear(rows, pack(w, s, "e4m3", self.block), **options) for rows, w, s in groups])
         else:
-            y = grouped_matmul(x, self._weight(name).mT, offsets=ends, accumulation=self.accumulation)
+            y = grouped_matmul(x, self.quantized(name).mT, offsets=ends, accumulation=self.accumulation)
         bias = self._parameters[f"{name}_bias"]
         return y if bias is None else y + bias[ids].to(y.dtype)
-
-    def _quantize_from(self, name: str, weight: Tensor) -> None:
-        """`weight` is [E, N, K]."""
-        if not weight.is_meta:
-            self._buffers[name], self._buffers[f"{name}_scale"] = quantize(weight.detach(), block=self.block)
 
     def extra_repr(self) -> str:
         return (
@@ -109,20 +107,13 @@ class Experts(FrozenModule):
             f"intermediate_size={self.intermediate_size}, weight=e4m3{f', block={self.block}' if self.block else ''}"
         )
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
-        """`state_dict` is load_state_dict's own copy, and the last of `others` collects the errors that it raises."""
-        entries = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+    def _read_scales(self, entries: dict[str, Any]) -> dict[str, Tensor]:
+        scales = {}
         for name in self.weight_names:
-            try:
-                scale = read_expert_scale(name, getattr(self, name).shape, self.block, entries)
-            except CheckpointError as error:
-                others[-1].append(f"{prefix}{error}")
-                return
-            if scale is not None:
-                state_dict.pop(f"{prefix}{name}_scale_inv", None)
-                state_dict[f"{prefix}{name}_scale"] = scale
-        super()._load_from_state_dict(state_dict, prefix, *others)
-        self._align_weights()
+            if (scale := read_expert_scale(name, self._view(name).shape, self.block, entries)) is not None:
+                entries.pop(f"{name}_scale_inv", None)
+                scales[f"{name}_scale"] = scale
+        return scales
 
 
 def may_be_experts(module: nn.Module) -> bool:

@@ -1,4 +1,4 @@
-"""What the FP8 modules have in common: buffers that keep their types and their padding."""
+"""What the FP8 modules have in common: buffers of codes and scales, which read, move, save and load as weights."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
@@ -6,13 +6,25 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from fp8mm.torch._ops.operators import PITCH_BYTES, WEIGHT_BLOCKS, padded_pitch
+from fp8mm._ops.quantized import Quantized
+from fp8mm.torch._formats.checkpoints import CheckpointError
+from fp8mm.torch._layers.entries import Entry, entry_for
+from fp8mm.torch._layers.weight import E4M3, Weight, as_quantized
+from fp8mm.torch._ops.capture import was_captured
+from fp8mm.torch._ops.functions import quantize
+from fp8mm.torch._ops.operators import PITCH_BYTES, WEIGHT_BLOCKS, grid_shape, padded_pitch
 
 
 class FrozenModule(nn.Module):
-    """A module whose buffers are e4m3 weights and their scales."""
+    """For each of `weight_names`, one buffer has e4m3 codes and `<name>_scale` their scale. The attribute is floats."""
 
     on_creation: ClassVar[list[Callable[[], None]]] = []
+    weight_names: tuple[str, ...]
+    # A module that an earlier release pickled has no value of its own for these.
+    block: tuple[int, int] | None = None
+    _float_dtype = torch.float32
+    _was_transposed = False  # The float module had its weights as [K, N], and so do its state dicts.
+    _awaited: tuple[str, ...] = ()  # These buffers' partners were loaded without them.
 
     def __new__(cls, *_arguments: Any, **_options: Any) -> Self:
         """Unlike `__init__`, this also runs for a module that is unpickled."""
@@ -20,28 +32,156 @@ class FrozenModule(nn.Module):
             callback()
         return super().__new__(cls)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "_float_dtype" not in state:
+            self._float_dtype = next((each.dtype for each in self.parameters(recurse=False)), torch.float32)
+
+    def _add_weight(self, name: str, shape: Sequence[int], device: torch.device | str | None) -> None:
+        self._buffers[name] = zero_weight(shape, device)
+        self._buffers[f"{name}_scale"] = torch.ones(grid_shape(shape, self.block), dtype=torch.float32, device=device)
+
+    def _codes_and_scale(self, name: str) -> tuple[Any, Any]:
+        """Offloaders and functional_call write to the buffers directly, in the type that the attribute has."""
+        codes: Any = self._buffers[name]
+        scale = self._buffers[f"{name}_scale"]
+        if codes.dtype is E4M3:
+            return codes, scale
+        if type(codes) is Weight:
+            codes = codes.codes
+        elif codes.is_meta or torch.equal(codes.to(E4M3).to(codes.dtype), codes):
+            codes = codes.to(E4M3)
+        else:  # These are real values, which may be here for just one call.
+            codes, scale = quantize(codes, block=self.block)
+            return codes, scale
+        if not torch.compiler.is_compiling():
+            self._buffers[name] = codes
+        return codes, scale
+
+    def _operands(self, name: str) -> tuple[Tensor, Tensor]:
+        """Returns the codes and the scale to compute with."""
+        for key in self._awaited:
+            if not self._buffers[key].is_meta:  # type: ignore[union-attr]  # A product refuses that by itself.
+                raise RuntimeError(
+                    f"This {type(self).__name__} was loaded without its {key}, so its codes and its scale do not "
+                    f"belong together. Load {key} too."
+                )
+        return self._codes_and_scale(name)
+
+    def _quantized(self, name: str) -> Quantized[Tensor]:
+        return as_quantized(*self._operands(name), self.block)
+
+    def _view(self, name: str) -> Tensor:
+        if name not in self._buffers:
+            raise AttributeError(name)
+        codes, scale = self._codes_and_scale(name)
+        return Weight(codes, scale, self.block, self._float_dtype)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in getattr(self, "_awaited", ()):
+            self._awaited = tuple(key for key in self._awaited if key != name)
+        if name in vars(self).get("_buffers", ()) and name in self.weight_names:
+            self._assign(name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _assign(self, name: str, value: Tensor) -> None:
+        """Takes codes, another layer's weight, or floats."""
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} is given a {type(value).__name__}; it must be a tensor.")
+        if value.dtype == E4M3:
+            self._buffers[name] = value.detach() if isinstance(value, nn.Parameter) else value
+            return
+        if value.shape != (shape := self._view(name).shape):
+            raise ValueError(f"{name} is given shape {tuple(value.shape)}; it must be {tuple(shape)}.")
+        is_alike = type(value) is Weight and value.block == self.block
+        pair = (value.codes, value.scale) if is_alike else self._quantize(value)  # type: ignore[attr-defined]
+        self._buffers[name], self._buffers[f"{name}_scale"] = pair
+        self._awaited = tuple(key for key in self._awaited if key != f"{name}_scale")
+
+    def _quantize(self, floats: Tensor, device: torch.device | None = None) -> tuple[Tensor, Tensor]:
+        floats = (floats.detach() if type(floats) in (Tensor, nn.Parameter) else floats.detach().clone()).to(device)
+        codes, scale = quantize(floats, block=self.block)
+        return codes, scale
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Every move and cast of a module comes through here. The buffers move, and keep their types."""
+        device = [self._view(name).device for name in self.weight_names][-1]
         buffers = list(self._buffers.values())
 
         def apply(tensor: Tensor) -> Tensor:
             return _keeping_dtype(fn, tensor) if any(tensor is buffer for buffer in buffers) else fn(tensor)
 
         super()._apply(apply, recurse)  # type: ignore[no-untyped-call]
+        self._float_dtype = fn(torch.empty(0, dtype=self._float_dtype, device=device)).dtype
         self._align_weights()
         return self
 
     def _align_weights(self) -> None:
         """PyTorch's copies drop the padding of rows, without which each call would repack the weight."""
-        for name, weight in self._buffers.items():
-            if type(weight) is Tensor and weight.dtype == torch.float8_e4m3fn and not _is_aligned(weight):
-                self._buffers[name] = zero_weight(weight.shape, weight.device).copy_(weight)
+        for name, buffer in self._buffers.items():
+            if type(buffer) is Entry:
+                buffer = self._buffers[name] = buffer.as_subclass(Tensor)
+            if type(buffer) is Tensor and buffer.dtype == E4M3 and not _is_aligned(buffer):
+                self._buffers[name] = zero_weight(buffer.shape, buffer.device).copy_(buffer)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name in self._buffers:
-            if not keep_vars and prefix + name in destination:  # safetensors saves only contiguous tensors.
-                destination[prefix + name] = _with_own_storage(destination[prefix + name].contiguous())
+        for name in self.weight_names:
+            for key, buffer in zip((name, f"{name}_scale"), self._codes_and_scale(name), strict=True):
+                destination[prefix + key] = buffer if keep_vars else entry_for(buffer.detach())
+
+    def _read_scales(self, entries: dict[str, Any]) -> dict[str, Tensor]:
+        """Returns the scales among the entries as the buffers keep them, and takes out what is not for a buffer."""
+        raise NotImplementedError
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        """`state_dict` is load_state_dict's own copy, and the last of `others` collects the errors that it raises."""
+        keys = [key for key in state_dict if key.startswith(prefix)]
+        entries = {key.removeprefix(prefix): state_dict.pop(key) for key in keys}
+        try:
+            for name in self.weight_names:
+                self._read_weight(name, entries, others[0].get("assign_to_params_buffers", False))
+            entries |= (scales := self._read_scales(entries))
+        except CheckpointError as error:
+            others[-1].append(f"{prefix}{error}")
+            return
+        for name, scale in scales.items():
+            if (old := self._buffers[name]) is None or old.shape != scale.shape:
+                self._buffers[name] = torch.empty_like(scale, device=self._view(self.weight_names[0]).device)
+        for name in self.weight_names:
+            # The shards of a checkpoint can part a weight from its scale, so the two may come in either order.
+            pair = {name, f"{name}_scale"}
+            if given := pair & entries.keys():
+                lacking = set() if given & {*self._awaited} else pair - given
+                self._awaited = tuple({*self._awaited} - pair | lacking)
+        state_dict.update({prefix + key: value for key, value in entries.items()})
+        super()._load_from_state_dict(state_dict, prefix, *others)
+        self._align_weights()
+
+    def _read_weight(self, name: str, entries: dict[str, Any], assigns: bool) -> None:
+        """Quantizes floats that come without a scale. Beside one they might be widened codes, which are refused."""
+        present = self._view(name)
+        if (weight := entries.get(name)) is None:
+            return
+        has_scale = any(key.startswith((f"{name}_scale", "scale")) for key in entries)
+        is_float = weight.is_floating_point() and weight.itemsize > 1 and not has_scale
+        if is_float and self._was_transposed and weight.dim() > 1:
+            weight = weight.mT
+        if weight.shape != present.shape:
+            raise CheckpointError(
+                f"{name} has shape {tuple(weight.shape)}, a size mismatch for {name} of shape {tuple(present.shape)}."
+            )
+        if is_float:
+            device = weight.device if assigns or present.is_meta else present.device
+            entries[name], entries[f"{name}_scale"] = self._quantize(weight, device)
+
+    def _refuse_if_captured(self, key: str) -> None:
+        if any(was_captured(self._codes_and_scale(name)[0]) for name in self.weight_names):
+            raise CheckpointError(
+                f"{key} would change how the layer computes, which the CUDA graph that captured it cannot follow. Load "
+                "into a copy.deepcopy of the model, and capture that."
+            )
 
 
 def parse_block(block: Sequence[int] | None) -> tuple[int, int] | None:
@@ -55,17 +195,8 @@ def parse_block(block: Sequence[int] | None) -> tuple[int, int] | None:
 
 
 def zero_weight(shape: Sequence[int], device: torch.device | str | None) -> Tensor:
-    padded = torch.zeros(*shape[:-1], padded_pitch(shape[-1]), dtype=torch.float8_e4m3fn, device=device)
+    padded = torch.zeros(*shape[:-1], padded_pitch(shape[-1]), dtype=E4M3, device=device)
     return padded[..., : shape[-1]]
-
-
-def _with_own_storage(tensor: Tensor) -> Tensor:
-    """Savers take slices of one storage for tied weights, and drop or refuse them. The result is still not a copy."""
-    if type(tensor) is not Tensor or tensor.is_meta or tensor.nbytes == tensor.untyped_storage().nbytes():
-        return tensor
-    start = int(tensor.storage_offset()) * tensor.itemsize
-    storage = tensor.untyped_storage()[start : start + tensor.nbytes]
-    return tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
 
 
 def _is_aligned(weight: Tensor) -> bool:

@@ -9,41 +9,41 @@ from torch import Tensor, nn
 
 import fp8mm
 from fp8mm._ops.options import check_linear_options
-from fp8mm._ops.quantized import pack
+from fp8mm._ops.quantized import Quantized, pack
 from fp8mm.torch._formats.checkpoints import (
     AMAX_LIMIT_KEY,
     BLOCK_SCALE_KEY,
     ZERO_POINT_KEY,
-    CheckpointError,
     read_scales,
 )
-from fp8mm.torch._layers.frozen import FrozenModule, parse_block, zero_weight
+from fp8mm.torch._layers.entries import copy_for
+from fp8mm.torch._layers.frozen import FrozenModule, parse_block
 from fp8mm.torch._layers.shared_input import SharedInput
+from fp8mm.torch._layers.weight import E4M3, Weight
+from fp8mm.torch._ops.capture import is_capturing, mark_captured, was_captured
 from fp8mm.torch._ops.dispatch import needs_operator
-from fp8mm.torch._ops.functions import linear, quantize
-from fp8mm.torch._ops.operators import grid_shape
+from fp8mm.torch._ops.functions import linear
 
 # torch.fx.symbolic_trace then records each call of this function, and does not look inside.
 torch.fx.wrap("_forward")
 
 
-class Linear(FrozenModule):
-    """Stands in for an `nn.Linear`, with a frozen e4m3 weight, which quantizes its input on the way.
+class Linear(FrozenModule, nn.Linear):
+    """An `nn.Linear` with a frozen e4m3 weight, which quantizes its input on the way.
+
+    `weight` reads as floats of type `dtype`, and `quantized` has its codes and scale.
 
     Without `block`, each row of the weight has a scale, as does each row of the input unless `input_scale` is set. With
     it, each such block of the weight has a scale, as does each 1x128 block of the input.
 
     With `fp8_backward`, the product that gives the input's gradient runs in FP8 too.
 
-    A new layer holds zeros, ready for `load_state_dict`; `dtype` is its bias's. `from_linear` quantizes a layer.
+    A new layer holds zeros, ready for `load_state_dict`. `from_linear` quantizes a layer.
     """
 
-    weight: Tensor
     weight_scale: Tensor
     input_scale: Tensor | None
-    bias: nn.Parameter | None
-    compute_dtype = torch.float32  # peft makes adapters of this type, and otherwise of the weight's.
-    block: tuple[int, int] | None = None  # A layer that release 0.1 pickled has no value of its own.
+    weight_names = ("weight",)
     fp8_backward = False
     _shared: SharedInput | None = None
     _shared_index = 0
@@ -62,16 +62,15 @@ class Linear(FrozenModule):
         fp8_backward: bool = False,
     ) -> None:
         check_linear_options(amax_limit, accumulation)
-        super().__init__()
+        nn.Module.__init__(self)
+        self._float_dtype = dtype or torch.get_default_dtype()
         self.in_features = in_features
         self.out_features = out_features
         self.block = parse_block(block)
         self.amax_limit = amax_limit
         self.accumulation = accumulation
         self.fp8_backward = fp8_backward
-        self.register_buffer("weight", zero_weight((out_features, in_features), device))
-        scale_shape = grid_shape((out_features, in_features), self.block)
-        self.register_buffer("weight_scale", torch.ones(scale_shape, dtype=torch.float32, device=device))
+        self._add_weight("weight", (out_features, in_features), device)
         self.register_buffer("input_scale", None)
         zeros = nn.Parameter(torch.zeros(out_features, dtype=dtype, device=device), requires_grad=False)
         self.register_parameter("bias", zeros if bias else None)
@@ -94,25 +93,43 @@ class Linear(FrozenModule):
                 f"layer is a {type(layer).__name__}; it must be an nn.Linear. For another kind, quantize its [N, K] "
                 "weight with fp8mm.quantize and load that into a new Linear."
             )
-        return cls._from_weight(
-            layer, layer.weight, block, fp8_backward, amax_limit=amax_limit, accumulation=accumulation
-        )
+        options = {"block": block, "amax_limit": amax_limit, "accumulation": accumulation, "fp8_backward": fp8_backward}
+        return cls._from_weight(layer, layer.weight, **options)
 
     @classmethod
-    def _from_weight(
-        cls, layer: Any, weight: Tensor, block: Sequence[int] | None, fp8_backward: bool = False, **options: Any
-    ) -> Self:
+    def _from_weight(cls, layer: Any, weight: Tensor, **options: Any) -> Self:
         """`weight` is the layer's, as [N, K]."""
-        # A subclass that was written before there were blocks has no such argument.
-        options |= {} if block is None else {"block": block}
         rows, columns = weight.shape
-        result = cls(columns, rows, False, "meta", **options)
-        result.fp8_backward = fp8_backward
+        result = cls(columns, rows, False, "meta", weight.dtype, **options)
         if not weight.is_meta:
-            result.weight, result.weight_scale = quantize(weight.detach(), block=result.block)
+            result._assign("weight", weight)
         if layer.bias is not None:
             result.bias = nn.Parameter(layer.bias.detach(), requires_grad=False)
         return result.train(layer.training)
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        return self._view("weight")
+
+    @property
+    def quantized(self) -> Quantized[Tensor]:
+        """The weight's codes and scale, in the layer's own memory."""
+        return self._quantized("weight")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Whoever assigns a parameter, as `tie_weights` does, means to share or train it, which takes a float layer."""
+        is_float = isinstance(value, nn.Parameter) and value.itemsize > 1 and type(value) is not Weight
+        if name == "weight" and is_float and type(self) is Linear and not self._was_transposed:
+            self._leave_group()
+            self._buffers.clear()
+            self.__class__ = nn.Linear  # type: ignore[assignment]
+            setattr(self, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _leave_group(self) -> None:
+        if (shared := vars(self).pop("_shared", None)) is not None:
+            shared.dissolve()
 
     def forward(self, input: Tensor) -> Tensor:
         shared = self._shared
@@ -121,7 +138,12 @@ class Linear(FrozenModule):
         # Attribute access would go through nn.Module.__getattr__, at about a microsecond each.
         buffers: dict[str, Any] = self._buffers
         weight, scale, input_scale = buffers["weight"], buffers["weight_scale"], buffers["input_scale"]
-        bias = self._parameters["bias"]
+        if weight.dtype is not E4M3 or self._awaited:
+            weight, scale = self._operands("weight")
+        try:
+            bias = self._parameters["bias"]
+        except KeyError:  # In a replica it is a plain attribute.
+            bias = self.bias
         return _forward(
             input, weight, scale, self.block, bias, input_scale, self.amax_limit, self.accumulation, self.fp8_backward
         )
@@ -147,26 +169,27 @@ class Linear(FrozenModule):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.amax_limit is not None:
-            destination[prefix + AMAX_LIMIT_KEY] = self.input_scale_ub
+            limit: Any = self.input_scale_ub
+            destination[prefix + AMAX_LIMIT_KEY] = limit if keep_vars else copy_for(limit, self._load_limit)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
-        """`state_dict` is load_state_dict's own copy, and the last of `others` collects the errors that it raises."""
-        entries = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
-        try:
-            scales = read_scales(self, entries)
-        except CheckpointError as error:
-            others[-1].append(f"{prefix}{error}")
-            return
-        for key in BLOCK_SCALE_KEY, ZERO_POINT_KEY:
-            state_dict.pop(prefix + key, None)
+    def _load_limit(self, limit: Tensor) -> None:
+        self.load_state_dict({AMAX_LIMIT_KEY: limit}, strict=False)
+
+    def _read_scales(self, entries: dict[str, Any]) -> dict[str, Tensor]:
+        scales = read_scales(self, entries)
+        if "weight_scale" in scales and was_captured(self._buffers["weight"]):  # type: ignore[arg-type]
+            scale = scales["weight_scale"]
+            scales["weight_scale"] = scale.expand_as(self.weight_scale) if scale.numel() == 1 else scale
         for name, scale in scales.items():
-            state_dict[prefix + name] = scale
-            if self._buffers[name] is None or getattr(self, name).shape != scale.shape:
-                setattr(self, name, torch.empty_like(scale, device=self.weight.device))
-        if (limit := state_dict.pop(prefix + AMAX_LIMIT_KEY, None)) is not None and not limit.is_meta:
+            if (old := self._buffers[name]) is None or old.shape != scale.shape:
+                self._refuse_if_captured(name)
+        for key in BLOCK_SCALE_KEY, ZERO_POINT_KEY:
+            entries.pop(key, None)
+        limit, present = entries.pop(AMAX_LIMIT_KEY, None), self.input_scale_ub
+        if limit is not None and not limit.is_meta and (present is None or float(limit) != float(present)):
+            self._refuse_if_captured(AMAX_LIMIT_KEY)
             self.amax_limit = float(limit)
-        super()._load_from_state_dict(state_dict, prefix, *others)
-        self._align_weights()
+        return scales
 
 
 def _forward(
@@ -180,6 +203,8 @@ def _forward(
     accumulation: str,
     fp8_backward: bool = False,
 ) -> Tensor:
+    if type(weight) is Weight:  # A graph that torch.fx made has read the attribute.
+        weight = weight.codes
     # On a GPU, decoding is bound by the host's time, so the usual call skips the general function's Python.
     is_usual = (
         not needs_operator((x, weight, scale, bias, input_scale))
@@ -188,6 +213,8 @@ def _forward(
         and x.dtype is not torch.float64
         and not torch.is_autocast_enabled("cuda")
     )
+    if is_usual and is_capturing():
+        mark_captured(weight)
     run: Callable[..., Tensor] = fp8mm.linear if is_usual else linear
     if block is not None:  # A bare grid of scales could be taken for a row of them.
         weight, scale = pack(weight, scale, "e4m3", block), None

@@ -31,7 +31,7 @@ class SharedInput:
 
     def join(self) -> None:
         """Moves the weights together again, after they were moved or loaded. It waits until all are on one device."""
-        if self._is_joined():
+        if self._is_joined() or not self.sizes:
             return
         self.whole, self.views = None, []
         weights, scales = ([each[name] for each in self.buffers] for name in ("weight", "weight_scale"))

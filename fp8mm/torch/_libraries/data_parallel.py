@@ -1,48 +1,40 @@
-"""Keeps DistributedDataParallel from broadcasting the frozen weights before every step, which gloo cannot even do."""
+"""Gives every rank of DistributedDataParallel the first one's FP8 weights, once.
 
-import weakref
-from collections.abc import Iterable, Iterator
+Left alone, it would broadcast them before every step, as it does other buffers, and gloo cannot send FP8 at all.
+"""
+
 from typing import Any
 
-from torch import nn
+import torch
+from torch import distributed, nn
 
 from fp8mm.torch._layers.frozen import FrozenModule
 
-_IGNORED = "_ddp_params_and_buffers_to_ignore"
+
+def on_registration(parent: nn.Module, name: str, child: nn.Module) -> None:
+    """DistributedDataParallel knows its group and what to ignore by now, and has yet to look at the buffers."""
+    if name != "module" or not isinstance(parent, nn.parallel.DistributedDataParallel):
+        return
+    for prefix, module in child.named_modules():
+        if isinstance(module, FrozenModule):
+            keys = {f"{prefix}.{key}".lstrip(".") for key in module._buffers}
+            if not keys & parent.parameters_to_ignore:  # A model names those that differ from rank to rank.
+                _broadcast(module, parent.process_group)
+            parent.parameters_to_ignore |= keys
 
 
-class _Ignored:
-    """Names the frozen buffers when it is asked. A stored name might since have passed to a trainable weight."""
-
-    def __init__(self, model: nn.Module, others: Iterable[str]) -> None:
-        self._model = weakref.ref(model)  # A cycle would keep the weights alive.
-        self._others = list(others)
-
-    def __iter__(self) -> Iterator[str]:
-        yield from self._others
-        for name, module in self._owner().named_modules():
-            if isinstance(module, FrozenModule):
-                yield from (key for key, _ in module.named_buffers(name))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Ignored, (self._owner(), self._others)
-
-    def _owner(self) -> nn.Module:
-        model = self._model()
-        return nn.Module() if model is None else model  # A shallow copy of a model may outlive it.
-
-
-def exempt_from_broadcast(model: nn.Module) -> None:
-    if any(isinstance(module, FrozenModule) for module in model.modules()):
-        _exempt(model)
-
-
-def on_registration(parent: nn.Module, child: nn.Module) -> None:
-    """DistributedDataParallel asks only the outermost module, so whatever wraps a converted model has to answer."""
-    if isinstance(vars(child).get(_IGNORED), _Ignored):
-        _exempt(parent)
-
-
-def _exempt(model: nn.Module) -> None:
-    if not isinstance(own := vars(model).get(_IGNORED, getattr(type(model), _IGNORED, ())), _Ignored):
-        vars(model)[_IGNORED] = _Ignored(model, own)
+def _broadcast(module: FrozenModule, group: Any) -> None:
+    """A checkpoint decides the shapes of the scales and the limit, so the other ranks are told those first."""
+    device = [module._view(name).device for name in module.weight_names][-1]
+    kinds = {key: each if each is None else (each.shape, each.dtype) for key, each in module._buffers.items()}
+    message: list[Any] = [kinds, {key: vars(module)[key] for key in ("amax_limit", "_awaited") if key in vars(module)}]
+    distributed.broadcast_object_list(message, group=group, group_src=0, device=device)
+    vars(module).update({"_awaited": ()} | message[1])
+    for key, kind in message[0].items():
+        if kind != kinds[key]:
+            module._buffers[key] = kind and torch.empty(kind[0], dtype=kind[1], device=device)
+        if (buffer := module._buffers[key]) is not None:
+            packed = buffer.contiguous()
+            distributed.broadcast(packed.view(-1).view(torch.uint8), group=group, group_src=0)
+            buffer.copy_(packed)
+    module._align_weights()

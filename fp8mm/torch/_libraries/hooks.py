@@ -1,6 +1,6 @@
 """Teaches other libraries about FP8 layers, from the moment that a program makes its first one.
 
-A layer cannot see the model that holds it, and a library's hooks belong to the model. So two methods are wrapped in
+A layer cannot see the model that holds it, and a library's hooks belong to the model. So a few methods are wrapped in
 their classes. For a model without FP8 layers, each wrapper only calls the method.
 """
 
@@ -15,10 +15,7 @@ from torch import nn
 from fp8mm.torch._layers.frozen import FrozenModule
 from fp8mm.torch._libraries import adapters, data_parallel, pretrained
 
-_METHODS = (
-    ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained", pretrained.save_pretrained),
-    ("peft.tuners.tuners_utils", "BaseTuner", "inject_adapter", adapters.inject_adapter),
-)
+_METHODS = (("transformers.modeling_utils", "PreTrainedModel", "save_pretrained", pretrained.save_pretrained),)
 
 
 def integrate() -> None:
@@ -39,7 +36,7 @@ def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> N
     if not torch.compiler.is_compiling() and child is not None:
         integrate()
         adapters.on_registration(parent, name, child)
-        data_parallel.on_registration(parent, child)
+        data_parallel.on_registration(parent, name, child)
 
 
 @cache
