@@ -6,6 +6,8 @@ import io
 import sys
 from collections.abc import Sequence
 
+import fp8mm
+
 COMMANDS: dict[str, str] = {
     "bench": "Check and time matmul on this machine, beside a baseline.",
     "check-symbols": "Check that shared libraries neither need nor shadow the CUDA driver.",
@@ -13,11 +15,16 @@ COMMANDS: dict[str, str] = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    # A file's name may not fit the output's encoding. Python already escapes such characters on stderr.
+def escape_unprintable() -> None:
+    """A file's name may not fit the output's encoding. Python already escapes such characters on stderr."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    parser = argparse.ArgumentParser(prog="fp8mm", description="Rowwise-scaled FP8 matmul for NVIDIA Hopper.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    escape_unprintable()
+    parser = argparse.ArgumentParser(prog="fp8mm", description=fp8mm.__doc__)
+    parser.add_argument("--version", action="version", version=f"fp8mm {fp8mm.__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")

@@ -81,9 +81,11 @@ def _check_bundle(bundle: Bundle, patterns: list[str], report: Report) -> None:
     report.errors += graph.errors
     report.uninspected += graph.uninspected
     report.skipped += graph.skipped
+    symbols = (pair for library in graph.libraries for pair in library.elf.dynamic_symbols.items())
+    exported = {name for name, linkage in symbols if linkage == "exported"}
     for library in graph.libraries:
         report.libraries.append(library.label)
-        for finding in findings_in(library):
+        for finding in findings_in(library, exported):
             (report.allowed if _is_allowed(finding, patterns) else report.findings).append(finding)
 
 

@@ -4,7 +4,7 @@ import os
 import re
 from typing import Literal
 
-Category = Literal["driver", "runtime"]
+Category = Literal["driver", "runtime", "build"]
 
 # The capital letter keeps out cuserid, curl_*, cups* and curs_set. After libcuda's names come those of the driver's
 # other libraries: the debugger, NVML, the video decoder and encoder, optical flow, screen capture and OptiX.
@@ -12,10 +12,18 @@ _DRIVER_SYMBOL = re.compile(
     r"(cu|cudbg|nvml|cuvid)[A-Z]|NvEncodeAPI|NvOFAPI|NvOFGetMaxSupportedApiVersion|NvFBCCreateInstance"
     r"|optixQueryFunctionTable"
 )
-_RUNTIME_SYMBOL = re.compile(
-    r"(cuda|__cuda|nvrtc|nvJitLink|nvFatbin|nvvm|nvjpeg|nccl|npp[is]?"
-    r"|cublas|cudnn|cudss|cufft|cupti|curand|cusolver|cusparse|cutensor)[A-Z]|cuFile"
+# NVIDIA's libraries name their functions after themselves, and headers often redirect those to underscored ones.
+_TOOLKIT_NAMES = (
+    "cublas|cudensitymat|cudla|cudnn|cudss|cufft|cupti|curand|cusolver|cusparse|custatevec|cutensor|cutensornet|nccl"
+    "|nvblas|nvcomp|nvFatbin|nvgraph|nvimgcodec|nvJitLink|nvjpeg|nvperf|nvPTXCompiler|nvrtc|nvshmem|nvtiff|nvtx|nvvm"
 )
+_RUNTIME_SYMBOL = re.compile(rf"_*(({_TOOLKIT_NAMES}|cuda|npp[a-z]?)[A-Z]|cuFile|NVPW_|nvshmemx?_)")
+# This is how a function of any other of NVIDIA's libraries looks. NanoVG and NVMe have the same first letters.
+_UNKNOWN_NVIDIA_SYMBOL = re.compile(r"_*nv(?!g[A-Z]|me)[a-z\d]*[A-Z]|_+cu[A-Z]")
+# nvcc generates both the uses and the definitions of these, so no library of CUDA's has them.
+_GENERATED_SYMBOL = re.compile(r"__cudaRegisterLinkedBinary|__fatbinwrap_|(_Z\w*?\d)?__device_stub__")
+# The toolkit keeps its stubs beside its libraries, wherever a distribution or conda has put those.
+_TOOLKIT_STUBS = re.compile(r".*(cuda|nvidia).*/stubs|(.*/)?(lib(32|64)?|\w+-linux-gnu)/stubs", re.IGNORECASE)
 # auditwheel appends a hash to the name of each library that it bundles.
 _LIBRARY_SUFFIX = r"(-[0-9a-f]+)*\.so(\..*)?"
 # Only the driver installs these. It also brings libGL, libEGL and libOpenCL, but so do other vendors' packages, and
@@ -25,8 +33,8 @@ _DRIVER_LIBRARY = re.compile(
     r"|(EGL|GLX|GLESv1_CM|GLESv2|glxserver|vdpau)_nvidia)" + _LIBRARY_SUFFIX
 )
 _RUNTIME_LIBRARY = re.compile(
-    r"lib(cudart|nvrtc(-builtins)?(\.alt)?|nvJitLink|nvfatbin|nvvm|nvblas|nvjpeg|nvToolsExt|nccl|npp[a-z]+"
-    r"|(cublas|cudnn|cudss|cufft|cufile|cupti|curand|cusolver|cusparse|cutensor)\w*)" + _LIBRARY_SUFFIX
+    rf"lib(cudart|nvToolsExt|npp[a-z]+|(?i:{_TOOLKIT_NAMES}|cufile|nvinfer)\w*(-builtins)?(\.alt)?)"
+    + _LIBRARY_SUFFIX
 )
 
 
@@ -41,6 +49,18 @@ def library_category(name: str) -> Category | None:
     if _RUNTIME_LIBRARY.fullmatch(name):
         return "runtime"
     return "driver" if _DRIVER_LIBRARY.fullmatch(name) else None
+
+
+def looks_like_nvidia(name: str) -> bool:
+    return _UNKNOWN_NVIDIA_SYMBOL.match(name) is not None
+
+
+def is_generated_symbol(name: str) -> bool:
+    return _GENERATED_SYMBOL.match(name) is not None
+
+
+def is_toolkit_stubs(folder: str) -> bool:
+    return _TOOLKIT_STUBS.fullmatch(os.path.normpath(folder)) is not None
 
 
 def is_static_cudart_symbol(name: str) -> bool:

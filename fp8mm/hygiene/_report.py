@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from fp8mm.hygiene._names import Category
 
-Kind = Literal["undefined", "weak", "exported", "needed", "static"]
+Kind = Literal["undefined", "weak", "exported", "needed", "static", "stubs"]
 
 _NAMES_SHOWN = 8
 
@@ -23,6 +23,11 @@ _LOOK_UP = (
     "(fp8mm.driver.entry_point does), and any other from dlsym."
 )
 _LOAD_LATE = "Use the driver API instead, or dlopen the library on first use."
+_UNLINKED = _Advice(
+    "undefined symbols that nvcc generates",
+    "No library of CUDA's defines these, so the library fails to load or crashes on every machine.",
+    "Link every object that nvcc made, and the result of `nvcc -dlink` if any was compiled with -rdc=true or -dc.",
+)
 _ADVICE: dict[tuple[Category, Kind], _Advice] = {
     ("driver", "undefined"): _Advice(
         "undefined driver symbols",
@@ -70,6 +75,13 @@ _ADVICE: dict[tuple[Category, Kind], _Advice] = {
         "The library carries a CUDA runtime of its own, which refuses drivers of an older major version.",
         "Use the driver API, and link with -cudart none.",
     ),
+    ("runtime", "stubs"): _Advice(
+        "searches the toolkit's stubs",
+        "Where that folder exists, the loader can take a stub for the real library, and every call to it fails.",
+        "Give the folder to the linker with -L or -Wl,-rpath-link, and not with -Wl,-rpath.",
+    ),
+    ("build", "undefined"): _UNLINKED,
+    ("build", "weak"): _UNLINKED,
 }
 
 
@@ -152,7 +164,7 @@ class Report:
         return "\n".join([*self._finding_lines(), *self._uninspected_lines(), *skipped, *errors, self._summary()])
 
     def _fails(self, category: Category) -> bool:
-        return self.strict or category == "driver"
+        return self.strict or category != "runtime"
 
     def _finding_lines(self) -> Iterator[str]:
         groups: dict[tuple[str, Category, Kind], list[str]] = defaultdict(list)

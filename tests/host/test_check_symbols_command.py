@@ -1,6 +1,8 @@
 """`fp8mm check-symbols`: its options, output and exit codes."""
 
 import json
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -113,6 +115,21 @@ def test_size_limit_option(leak, tmp_path, capsys):
     wheel = Path(shutil.make_archive(tmp_path / "demo", "zip", Path(leak).parent)).rename(tmp_path / "demo.whl")
     assert main(["check-symbols", "--max-unpacked-bytes", "100", str(wheel)]) == 2
     assert "the limit is 100" in capsys.readouterr().out
+
+
+def test_the_recipe_for_ci_runs_from_a_clone_with_nothing_built_or_installed(leak, tmp_path):
+    root, clone = Path(__file__).parents[2], tmp_path / "fp8mm"
+    for folder in ("fp8mm", "tools"):
+        shutil.copytree(root / folder, clone / folder, ignore=shutil.ignore_patterns("*.so", "_cubins", "__pycache__"))
+    (recipe,) = re.findall(r"run: python3 (.*)", (root / "docs" / "symbols.md").read_text())
+    (tmp_path / "dist").mkdir()
+    for library, status, verdict in (plant(tmp_path / "clean.so"), 0, "Clean."), (Path(leak), 1, "Failed."):
+        write_wheel(tmp_path / "dist", {"a.so": library.read_bytes()})
+        # These flags hide every installed package.
+        command = f"{shlex.quote(sys.executable)} -I -S {recipe}"
+        result = subprocess.run(command, shell=True, cwd=tmp_path, capture_output=True, text=True)
+        assert (result.returncode, result.stderr) == (status, "")
+        assert result.stdout.splitlines()[-1].startswith(verdict)
 
 
 def test_fp8mm_itself_is_the_default_and_passes_strict():

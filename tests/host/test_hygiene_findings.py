@@ -106,6 +106,8 @@ def test_lookalike_names_pass(tmp_path, source):
         ("libnvrtc.so.12", "runtime"),
         ("libnvrtc.alt.so.12", "runtime"),
         ("libcublasLt.so.13", "runtime"),
+        ("libnvshmem_host.so.3", "runtime"),
+        ("libnvrtc-builtins.so.12.4", "runtime"),
         ("libcurl.so.4", None),
         ("libcuda_helpers.so", None),
     ],
@@ -216,6 +218,41 @@ def test_runtime_library_and_nvcc_glue_shadow_nothing(tmp_path):
     plant(tmp_path / "libcudart.so.13", defining("cudaMalloc", "__cudaRegisterFatBinary"))
     plant(tmp_path / "kernels.so", defining("__cudaRegisterLinkedBinary_1234_ops_cu"))
     assert found(check(tmp_path, strict=True)) == set()
+
+
+@pytest.mark.parametrize(
+    "name", ["__cudaRegisterLinkedBinary_1a_ops_cu", "__fatbinwrap_1a_ops_cu", "_Z21__device_stub__Z3addvv"]
+)
+def test_generated_symbol_fails_unless_a_library_defines_it(tmp_path, name):
+    user = plant(tmp_path / "user.so", calling(name))
+    assert found(check(user)) == {("build", "undefined", name)}
+    assert check(user).exit_code == check(plant(tmp_path / "weak.so", weakly_calling(name))).exit_code == 1
+    plant(tmp_path / "libdevice_link.so", defining(name))
+    assert found(check(tmp_path, strict=True)) == set()
+
+
+def test_function_of_any_toolkit_library_fails_strict(tmp_path):
+    names = ["__nvJitLinkCreate_12_4", "nvPTXCompilerCreate", "nvjpeg2kDecode", "nvshmem_malloc", "NVPW_InitializeHost"]
+    names += ["cutensornetCreate", "custatevecCreate", "nvtxRangePushA", "cublasDGEMM", "nvfutureCreate", "__nvNewOpen"]
+    user = plant(tmp_path / "user.so", calling(*names, "nvgBeginPath", "nvlist_alloc", "customAlloc", "CUBLASX"))
+    assert found(check(user)) == {("runtime", "undefined", name) for name in names}
+    assert (check(user).exit_code, check(user, strict=True).exit_code) == (0, 1)
+
+
+def test_unknown_name_is_the_projects_own_if_one_of_its_libraries_defines_it(tmp_path):
+    plant(tmp_path / "user.so", calling("nvimOpen"))
+    plant(tmp_path / "libeditor.so", defining("nvimOpen"))
+    assert check(tmp_path, strict=True)
+
+
+@pytest.mark.parametrize("tags", ["--enable-new-dtags", "--disable-new-dtags"])
+def test_search_path_into_the_toolkits_stubs_fails_strict(tmp_path, tags):
+    stubs = ["/usr/local/cuda-12.4/lib64/stubs/", "/opt/env/targets/x86_64-linux/lib/stubs", "$ORIGIN/../lib/stubs"]
+    stubs += ["/usr/lib/x86_64-linux-gnu/stubs"]
+    folders = ":".join([*stubs, "$ORIGIN/stubs", "/opt/cuda/stubs/../lib64"])
+    user = plant(tmp_path / "user.so", CLEAN, f"-Wl,-rpath,{folders}", f"-Wl,{tags}")
+    assert found(check(user)) == {("runtime", "stubs", folder) for folder in stubs}
+    assert (check(user).exit_code, check(user, strict=True).exit_code) == (0, 1)
 
 
 def assert_static_cudart_fails_only_strict(library):
