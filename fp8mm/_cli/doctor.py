@@ -3,7 +3,7 @@
 import argparse
 import platform
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import fp8mm
@@ -15,6 +15,10 @@ LABEL_WIDTH = 14
 HOPPER = (9, 0)
 # Few rows and many rows run on different kernels.
 GEMM_SHAPES = ((4, 256, 512), (384, 256, 512))
+FAILED = "FAILED"
+
+# Each is a label and a text.
+Findings = list[tuple[str, str]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,75 +26,78 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    _show("fp8mm", f"{fp8mm.__version__} on Python {platform.python_version()}, {platform.machine()}")
-    _show("kernels", f"compiled by {catalog.compiler()}")
-    hoppers = _show_driver_and_gpus()
-    _show_entry_points()
-    _show_backend()
+    findings: Findings = []
+    try:
+        _examine(findings, arguments.require_gpu)
+        findings.insert(0, ("verdict", _verdict(findings)))
+    finally:  # If the driver hangs, interrupting the command shows how far it came.
+        for label, text in findings:
+            print(
+                textwrap.fill(text, 120, initial_indent=label.ljust(LABEL_WIDTH), subsequent_indent=" " * LABEL_WIDTH)
+            )
+    return int(any(label == FAILED for label, _ in findings))
 
-    passed = [_check("GEMM on cpu", partial(_check_gemm, "cpu"))]
+
+def _examine(findings: Findings, requires_gpu: bool) -> None:
+    findings.append(("fp8mm", f"{fp8mm.__version__} on Python {platform.python_version()}, {platform.machine()}"))
+    findings.append(("kernels", f"compiled by {catalog.compiler()}"))
+    hoppers = _find_driver_and_gpus(findings)
+    findings += _entry_points()
+    findings.append(("backend", "cuda" if fp8mm.is_available() else "cpu"))
+    findings.append(_check("GEMM on cpu", partial(_check_gemm, "cpu")))
     for ordinal in hoppers:
-        passed += [
-            _check(f"stream memory operations on cuda:{ordinal}", partial(stream_memory.round_trip, ordinal)),
-            _check(f"GEMM on cuda:{ordinal}", partial(_check_gemm, f"cuda:{ordinal}")),
-        ]
-    if arguments.require_gpu and not hoppers:
-        _show("FAILED", "--require-gpu: there is no usable GPU")
-        return 1
-    return 0 if all(passed) else 1
+        findings.append(
+            _check(f"stream memory operations on cuda:{ordinal}", partial(stream_memory.round_trip, ordinal))
+        )
+        findings.append(_check(f"GEMM on cuda:{ordinal}", partial(_check_gemm, f"cuda:{ordinal}")))
+    if requires_gpu and not hoppers:
+        findings.append((FAILED, "--require-gpu: there is no usable GPU"))
 
 
-def _show(label: str, text: str) -> None:
-    # Flushed, so that a hang or a crash in the driver leaves what came before it.
-    indents = label.ljust(LABEL_WIDTH), " " * LABEL_WIDTH
-    print(textwrap.fill(text, 120, initial_indent=indents[0], subsequent_indent=indents[1]), flush=True)
+def _verdict(findings: Findings) -> str:
+    reason = devices.unavailable_reason()
+    if failures := [text.partition(": ")[0] for label, text in findings if label == FAILED]:
+        return f"These checks failed: {', '.join(failures)}. {reason or ''}"
+    if reason:
+        return f"fp8mm works, but only on the CPU. {reason}"
+    return "fp8mm works on the GPU. Host arrays run there too, and GPU arrays run where they are."
 
 
-def _show_driver_and_gpus() -> list[int]:
+def _find_driver_and_gpus(findings: Findings) -> list[int]:
     """Returns the ordinals of the Hopper GPUs."""
     label = "driver"
     try:
         version = loader.version()
-        _show(label, f"supports CUDA {version // 1000}.{version % 1000 // 10}")
+        findings.append((label, f"supports CUDA {version // 1000}.{version % 1000 // 10}"))
         label = "GPUs"
         gpus = loader.gpus()
     except fp8mm.DriverError as error:
-        _show(label, f"none usable ({error.call} failed)")
+        findings.append((label, f"none usable ({error.call} failed)"))
         return []
     for gpu in gpus:
         memory = "" if gpu.memory_bytes is None else f", {gpu.memory_bytes / 2**30:.0f} GiB"
         verdict = "" if gpu.capability == HOPPER else " (not Hopper)"
         capability = ".".join(map(str, gpu.capability))
-        _show(
-            f"cuda:{gpu.ordinal}", f"{gpu.name}, compute capability {capability}, {gpu.sm_count} SMs{memory}{verdict}"
-        )
+        text = f"{gpu.name}, compute capability {capability}, {gpu.sm_count} SMs{memory}{verdict}"
+        findings.append((f"cuda:{gpu.ordinal}", text))
     return [gpu.ordinal for gpu in gpus if gpu.capability == HOPPER]
 
 
-def _show_entry_points() -> None:
+def _entry_points() -> Iterator[tuple[str, str]]:
     entries = loader.entries()
     if resolved := [f"{entry.name}@{entry.abi}" for entry in entries if entry.resolved]:
-        _show("entry points", f"{len(resolved)} of {len(entries)} resolved (name@ABI): {' '.join(resolved)}")
+        yield "entry points", f"{len(resolved)} of {len(entries)} resolved (name@ABI): {' '.join(resolved)}"
     for entry in entries:
         if not entry.resolved:
-            _show("missing", f"{entry.name} ({'required' if entry.required else 'optional'})")
+            yield "missing", f"{entry.name} ({'required' if entry.required else 'optional'})"
 
 
-def _show_backend() -> None:
-    if reason := devices.unavailable_reason():
-        _show("backend", f"cpu. {reason}")
-    else:
-        _show("backend", "cuda. There is a usable Hopper GPU, so host arrays run on it; GPU arrays run where they are.")
-
-
-def _check(name: str, check: Callable[[], None]) -> bool:
+def _check(name: str, check: Callable[[], None]) -> tuple[str, str]:
     try:
         check()
     except RuntimeError as error:
-        _show("FAILED", f"{name}: {error}")
-        return False
-    _show("ok", name)
-    return True
+        return FAILED, f"{name}: {error}"
+    return "ok", name
 
 
 def _check_gemm(device: str) -> None:
