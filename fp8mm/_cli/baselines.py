@@ -10,7 +10,7 @@ import numpy as np
 
 from fp8mm._measure.timer import Graph, Timer
 
-# An operand is a NumPy array of e4m3 rows of length K, and a column of their scales.
+# An operand is a NumPy array of rows of length K, and a column of their scales. Rows of bfloat16 have scales of 1.
 Operand = tuple[Any, Any]
 
 
@@ -24,6 +24,10 @@ class Workload:
     out_dtype: str
     copies: int  # The calls rotate through this many copies of b, so that none finds its own in L2.
     calls: int  # A graph holds this many calls.
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.a[0].itemsize == 1)
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,9 @@ def open_baseline(timer: Timer | None) -> Iterator[Baseline]:
         stream = torch.cuda.ExternalStream(timer.stream, device)  # type: ignore[no-untyped-call]
     except RuntimeError as error:
         raise NoBaseline(f"PyTorch could not open the GPU ({describe(error)})") from error
-    name = f"cuBLASLt, as torch._scaled_mm with rowwise scales in PyTorch {torch.__version__}"
+    name = (
+        f"cuBLASLt, as torch._scaled_mm with rowwise scales and as a bfloat16 product, in PyTorch {torch.__version__}"
+    )
     # PyTorch replays a graph on its current stream, and the timer watches only its own.
     with torch.cuda.device(device), torch.cuda.stream(stream):
         yield Baseline(name, partial(_cublaslt_product, device))
@@ -65,17 +71,21 @@ def describe(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".splitlines()[0]
 
 
-def scaled_mm_call(workload: Workload, device: Any) -> Callable[[int], Any]:
+def pytorch_call(workload: Workload, device: Any) -> Callable[[int], Any]:
     """Returns a function that takes the number of a call, and multiplies with that call's copy of the weight."""
     import torch
 
     def upload(operand: Operand) -> tuple[torch.Tensor, torch.Tensor]:
         data, scale = operand
         codes = torch.tensor(data.view(np.uint8), device=device)
-        return codes.view(torch.float8_e4m3fn), torch.tensor(scale, device=device)
+        return codes.view(torch.float8_e4m3fn if workload.is_quantized else torch.bfloat16), torch.tensor(
+            scale, device=device
+        )
 
     (a, scale_a), (b, scale_b) = upload(workload.a), upload(workload.b)
     weights = [b.T] + [b.clone().T for _ in range(workload.copies - 1)]
+    if not workload.is_quantized:
+        return lambda index: a @ weights[index % len(weights)]
     out_dtype, fast = getattr(torch, workload.out_dtype), workload.accumulation == "fast"
     return lambda index: torch._scaled_mm(
         a, weights[index % len(weights)], scale_a, scale_b.T, out_dtype=out_dtype, use_fast_accum=fast
@@ -85,7 +95,7 @@ def scaled_mm_call(workload: Workload, device: Any) -> Callable[[int], Any]:
 def _cublaslt_product(device: Any, workload: Workload) -> tuple[Any, Graph]:
     import torch
 
-    call = scaled_mm_call(workload, device)
+    call = pytorch_call(workload, device)
     # The first call also loads the kernel and allocates cuBLASLt's workspace, which a capture must not do.
     product = call(0).cpu().float().numpy()
     graph = torch.cuda.CUDAGraph()

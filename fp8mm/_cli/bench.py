@@ -14,11 +14,13 @@ from fp8mm._cuda.devices import unavailable_reason
 from fp8mm._measure.timer import Timer
 
 FORMAT_VERSION = 1
-GPU_SHAPES = [(m, 4096, 4096) for m in (1, 16, 64, 256, 1024, 4096)] + [(8192, 8192, 8192)]
+GPU_SHAPES = [(m, 4096, 4096) for m in (1, 16, 64, 256, 1024, 4096)] + [
+    (side, side, side) for side in (1024, 2048, 8192)
+]
 CPU_SHAPES = [(1, 1024, 1024), (64, 1024, 1024), (512, 512, 512)]
 HEADER = (
     f"{'M':>6} {'N':>6} {'K':>6} {'time (us)':>11} {'TFLOP/s':>9} {'GB/s':>8} {'error':>8}"
-    f" {'baseline (us)':>14} {'speedup':>8}  kernel"
+    f" {'baseline (us)':>14} {'speedup':>8} {'from floats':>12} {'unquantized':>12} {'speedup':>8}  kernel"
 )
 
 
@@ -84,12 +86,17 @@ def _heading(results: Results) -> str:
     machine = results.gpu or f"No usable GPU, so this runs on the CPU. {results.no_gpu_reason}"
     settings = f"e4m3 to {results.out_dtype}, {results.accumulation} accumulation; error is relative to float64"
     baseline = f"Baseline: {results.baseline}" if results.baseline else f"No baseline: {results.no_baseline_reason}"
-    return "\n".join([machine, settings, baseline, HEADER])
+    floats = "From floats, fp8mm quantizes two bfloat16 operands in each call, and the baseline leaves them unquantized"
+    return "\n".join([machine, settings, floats, baseline, HEADER])
 
 
 def _line(row: Measurement, *, on_gpu: bool) -> str:
     timing = f"{row.us:11.1f} {row.tflops:9.{1 if on_gpu else 3}f} {row.gb_per_s:8.1f}" if row.us else "WRONG RESULT"
     error = math.nan if row.error is None else row.error
     baseline = f"{row.baseline_us:14.1f} {row.speedup:8.2f}" if row.baseline_us else f"{'-':>14} {'-':>8}"
+    floats = f"{row.floats_us:12.1f}" if row.floats_us else f"{'WRONG RESULT' if row.us else '-':>12}"
+    floats += (
+        f" {row.floats_baseline_us:12.1f} {row.floats_speedup:8.2f}" if row.floats_speedup else f" {'-':>12} {'-':>8}"
+    )
     note = f"  (no baseline: {row.no_baseline_reason})" if row.no_baseline_reason else ""
-    return f"{row.m:6} {row.n:6} {row.k:6} {timing:>30} {error:8.1e} {baseline}  {row.kernel}{note}"
+    return f"{row.m:6} {row.n:6} {row.k:6} {timing:>30} {error:8.1e} {baseline} {floats}  {row.kernel}{note}"

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import types
 
+import ml_dtypes
 import numpy as np
 import pytest
 from support.child_process import child_environment
@@ -44,9 +45,16 @@ def test_prints_a_consistent_line_for_each_shape(out_dtype, capsys):
 
 def test_a_wrong_result_is_not_timed(monkeypatch, capsys):
     matmul = fp8mm.matmul
-    monkeypatch.setattr(fp8mm, "matmul", lambda a, b, _, scale_b, **options: matmul(a, b, 0.0, scale_b, **options))
+    monkeypatch.setattr(fp8mm, "matmul", lambda a, b, **options: matmul(a, b, **options | {"scale_a": 0.0}))
     assert main(["bench", "64", "1024", "2048"]) == 1
     assert "WRONG RESULT" in capsys.readouterr().out
+
+
+def test_a_wrong_result_from_floats_is_not_timed(monkeypatch, capsys):
+    monkeypatch.setattr(measurement, "FLOATS_TOLERANCE", measurement.TOLERANCE / 10)
+    assert main(["bench", *UNALIGNED]) == 1
+    line = capsys.readouterr().out.splitlines()[-1]
+    assert float(line.split()[3]) > 0 and "WRONG RESULT" in line
 
 
 def test_a_result_of_nan_is_still_json(monkeypatch, capsys):
@@ -71,6 +79,8 @@ def test_numpy_is_the_baseline_on_the_cpu(monkeypatch, capsys):
     assert baseline.startswith(f"Baseline: NumPy {np.__version__}, a float32 product")
     us, *_, baseline_us, speedup = map(float, line.split()[3:9])
     assert speedup == pytest.approx(baseline_us / us, rel=0.01, abs=0.01)
+    floats_us, unquantized_us, speedup = map(float, line.split()[9:12])
+    assert speedup == pytest.approx(unquantized_us / floats_us, rel=0.01, abs=0.01)
 
 
 def test_json_is_all_that_is_printed():
@@ -117,12 +127,14 @@ def test_a_gpu_without_a_cuda_pytorch_gives_the_reason(torch):
     assert results["baseline"] is results["rows"][0]["baseline_us"] is None
 
 
-def test_scaled_mm_is_given_the_same_product(rng):
+@pytest.mark.parametrize("is_quantized", [True, False])
+def test_pytorch_is_given_the_same_product(rng, is_quantized):
     """This also notices if PyTorch drops or changes `_scaled_mm`, which is private."""
     torch = pytest.importorskip("torch")
-    a, b = (fp8mm.quantize(rng.standard_normal((rows, 64), np.float32), device="cpu") for rows in (16, 48))
+    values = [rng.standard_normal((rows, 64), np.float32).astype(ml_dtypes.bfloat16) for rows in (16, 48)]
+    a, b = (tuple(fp8mm.quantize(x, device="cpu")) if is_quantized else (x, np.ones((len(x), 1))) for x in values)
     workload = baselines.Workload(a, b, "accurate", "bfloat16", copies=2, calls=4)
-    product = baselines.scaled_mm_call(workload, "cuda" if fp8mm.is_available() and torch.version.cuda else "cpu")(3)
+    product = baselines.pytorch_call(workload, "cuda" if fp8mm.is_available() and torch.version.cuda else "cpu")(3)
     assert product.dtype == torch.bfloat16
     assert measurement.compare(product.cpu().float().numpy(), workload)[0] < 5e-3
 
@@ -140,6 +152,7 @@ def test_cublaslt_is_the_baseline_on_a_gpu():
     assert refused["baseline_us"] is None
     # A graph that ran on another stream than the timer's would seem to beat the tensor cores' peak.
     assert 2 * 2048**3 / after["baseline_us"] / 1e6 < 2000
+    assert 2 * 2048**3 / after["floats_baseline_us"] / 1e6 < 1000 and after["floats_us"] > after["us"]
 
 
 @pytest.mark.parametrize("sizes", [["16", "4096"], ["16", "0", "4096"]])
