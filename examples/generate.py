@@ -38,10 +38,16 @@ def main() -> None:
     else:
         inputs = tokenizer(arguments.prompt, return_tensors="pt")
     inputs = inputs.to(model.device)
-    if has_gpu:  # The first call loads kernels.
-        model.generate(**inputs, max_new_tokens=2, do_sample=False).tolist()
+    options = {"max_new_tokens": arguments.tokens, "do_sample": False}
+    if has_gpu:
+        # With a static cache, transformers compiles the decoding step and replays it as a CUDA graph. Without one, the
+        # host's work for each token hides what FP8 gains.
+        options["cache_implementation"] = "static"
+        start = time.perf_counter()
+        model.generate(**inputs, **options).tolist()
+        print(f"The first call, which compiles, took {time.perf_counter() - start:.0f} s")
     start = time.perf_counter()
-    output = model.generate(**inputs, max_new_tokens=arguments.tokens, do_sample=False)
+    output = model.generate(**inputs, **options)
     tokens = output[0, inputs["input_ids"].shape[1] :].tolist()
     seconds = time.perf_counter() - start
 
