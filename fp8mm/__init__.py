@@ -12,7 +12,8 @@ try:
     from fp8mm._cuda.devices import is_available
     from fp8mm._ops.moe import moe
     from fp8mm._ops.operations import dequantize, explain, grouped_matmul, linear, matmul, quantize, to_device
-    from fp8mm._ops.quantized import Quantized
+    from fp8mm._ops.quantized import Quantized, concatenate
+    from fp8mm._ops.registration import register_with_frameworks
 except ModuleNotFoundError as error:
     if not (error.name or "").startswith("fp8mm."):
         raise
@@ -21,6 +22,8 @@ except ModuleNotFoundError as error:
         "fp8mm from another folder, or run `pip install -e .` to build it in place."
     ) from None
 
+register_with_frameworks()
+
 __version__ = "0.2.0"
 
 __all__ = [
@@ -28,6 +31,7 @@ __all__ = [
     "DriverError",
     "Plan",
     "Quantized",
+    "concatenate",
     "dequantize",
     "explain",
     "grouped_matmul",

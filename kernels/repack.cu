@@ -36,6 +36,12 @@ DEVICE void store_chunk(char* line, i64 offset, i64 length, uint4 chunk) {
   }
 }
 
+// A copy has no scale, so a gather passes in its place how many bytes further on each element of the source lies.
+DEVICE i64 gather_offset(const WalkParams& params, const WalkTile& tile, i64 row, i64 column) {
+  if (params.scale.data == nullptr) return 0;
+  return *reinterpret_cast<const i64*>(tile.row_start(params, params.scale, row) + column * params.scale.strides[0]);
+}
+
 // The source runs down the columns. A tile goes through shared memory, so that both sides move whole lines.
 template <class Element>
 DEVICE void transpose(const WalkParams& params, uint4 (&columns)[TRANSPOSE_TILE][TRANSPOSE_TILE / 16]) {
@@ -91,7 +97,8 @@ DEVICE void copy_elements(const WalkParams& params) {
     UNROLL
     for (i64 step = 0, column = first; step < WALK_STEPS; ++step, column += blockDim.x) {
       if (column >= params.shape[0]) continue;
-      elements[step] = *reinterpret_cast<const Element*>(source + column * params.source.strides[0]);
+      const i64 offset = column * params.source.strides[0] + gather_offset(params, tile, row, column);
+      elements[step] = *reinterpret_cast<const Element*>(source + offset);
     }
     UNROLL
     for (i64 step = 0, column = first; step < WALK_STEPS; ++step, column += blockDim.x) {
@@ -107,7 +114,7 @@ DEVICE void copy_elements(const WalkParams& params) {
 extern "C" __global__ __launch_bounds__(WALK_THREADS, 4) void repack_rows(const __grid_constant__ WalkParams params) {
   const i64 length = params.shape[0] * element_bytes(params.source_dtype);
   visit_row(params, [&](const WalkTile& tile, i64 row, i64 first) {
-    const char* source = tile.row_start(params, params.source, row);
+    const char* source = tile.row_start(params, params.source, row) + gather_offset(params, tile, row, 0);
     char* target = tile.row_start(params, params.target, row);
     uint4 chunks[WALK_STEPS];
     UNROLL

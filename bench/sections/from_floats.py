@@ -102,7 +102,12 @@ def _race_gram(rig: Rig, x: torch.Tensor, axis: int) -> Row:
 
 
 def _quantizing(quantizer: Quantizer, inputs: Callable[[int], torch.Tensor]) -> Entrant:
-    return Entrant(lambda i: quantizer(inputs(i)), inputs(0).float(), E4M3_TOLERANCE, lambda q: q[0].float() * q[1])
+    return Entrant(lambda i: quantizer(inputs(i)), inputs(0).float(), E4M3_TOLERANCE, _dequantized)
+
+
+def _dequantized(pair: Quantized) -> torch.Tensor:
+    data, scale = pair
+    return data.float() * scale
 
 
 def _linear_entrants(operands: Operands) -> dict[str, Entrant]:

@@ -3,17 +3,23 @@
 cimport cython
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_DECREF, Py_INCREF
-from libc.stdint cimport uintptr_t
+from libc.stdint cimport int64_t, uintptr_t
 from libc.stdlib cimport calloc, free
 
 from fp8mm._arrays cimport dlpack as dl
-from fp8mm._arrays.storage cimport download
-from fp8mm._arrays.streams cimport is_capturing, legacy_stream_is_barred, parse_stream
-from fp8mm._arrays.views cimport dlpack_dtype, dtype_name, numpy_dtype, place_name, shape_of, strides_of
-from fp8mm._base.tensor cimport BFLOAT16, element_bytes, element_count, is_dense, is_fp8, make_dense, swap_axes
+from fp8mm._arrays.storage cimport allocate_storage, download, upload
+from fp8mm._arrays.streams cimport Fence, is_capturing, legacy_stream_is_barred, parse_stream, record_fence
+from fp8mm._arrays.views cimport (
+    View, clear_view, dlpack_dtype, dtype_name, numpy_dtype, place_name, shape_of, strides_of, view_layout
+)
+from fp8mm._base.tensor cimport (
+    BFLOAT16, broadcast, element_bytes, element_count, is_dense, is_fp8, make_dense, swap_axes
+)
 from fp8mm._cuda.abi cimport CUstream
 from fp8mm._cuda.contexts cimport device_for_stream
 from fp8mm._cuda.devices cimport LEGACY_STREAM, Device
+from fp8mm._cuda.loader cimport Status, raise_for
+from fp8mm._launch.walk cimport launch_gather
 
 
 cdef extern from "Python.h":
@@ -78,7 +84,10 @@ cdef object export(DeviceArray array, bint versioned):
 @cython.final
 @cython.auto_pickle(False)
 cdef class DeviceArray:
-    """An array in GPU memory. `fp8mm.to_device` makes one, and any framework's `from_dlpack` takes one."""
+    """An array in GPU memory. `fp8mm.to_device` makes one, and any framework's `from_dlpack` takes one.
+
+    As in NumPy, slices give a view. Arrays of indices and masks give a copy, which is made on the GPU.
+    """
 
     def __cinit__(self, storage=None, *_args, **_keywords):
         if not isinstance(storage, Storage):
@@ -101,6 +110,10 @@ cdef class DeviceArray:
     @property
     def size(self):
         return element_count(&self.tensor)
+
+    @property
+    def nbytes(self):
+        return element_count(&self.tensor) * element_bytes(self.tensor.dtype)
 
     @property
     def dtype(self):
@@ -127,6 +140,24 @@ cdef class DeviceArray:
         cdef DeviceArray view = wrap(self.storage, &self.tensor, self.writable)
         swap_axes(&view.tensor, self.tensor.rank - 2, self.tensor.rank - 1)
         return view
+
+    def __len__(self):
+        if self.tensor.rank == 0:
+            raise TypeError("The array has no axes, and so no length.")
+        return self.tensor.shape[0]
+
+    def __getitem__(self, index):
+        from fp8mm._arrays.locating import locate  # It imports NumPy, which is slow.
+
+        start, shape, strides, offsets = locate(self, index)
+        cdef Tensor source = layout_of(self.dtype, shape, strides)
+        source.data = self.tensor.data + <int64_t>start
+        cdef DeviceArray view = wrap(self.storage, &source, self.writable)
+        if offsets is None:
+            return view
+        result = empty_beside(self, shape, self.dtype)
+        copy_into(result, view, upload_beside(self, offsets))
+        return result
 
     def numpy(self):
         """Waits for the array's contents, and copies them to the host."""
@@ -191,3 +222,59 @@ cdef DeviceArray wrap(Storage storage, const Tensor* tensor, bint writable):
     array.tensor = tensor[0]
     array.writable = writable
     return array
+
+
+cdef Tensor layout_of(object dtype, object shape, object strides) except *:
+    cdef View view
+    clear_view(&view, "The selection", False)
+    view_layout(&view, dtype, shape, strides)
+    return view.tensor
+
+
+cdef Device* device_for_copies(DeviceArray array) except NULL:
+    cdef Device* device = device_for_stream(array.storage.device, NULL)
+    if legacy_stream_is_barred(device):
+        raise ValueError("A stream is being captured, and a graph cannot hold a DeviceArray's copy. Make it before.")
+    return device
+
+
+def empty_beside(DeviceArray like, shape, dtype):
+    """Returns a dense array on the same GPU."""
+    import numpy
+
+    cdef Tensor layout = layout_of(numpy.dtype(dtype), shape, None)
+    return wrap(allocate_storage(device_for_copies(like), &layout, NULL), &layout, True)
+
+
+def upload_beside(DeviceArray like, array):
+    """Returns a copy of a NumPy array on the same GPU."""
+    array = array.copy("C")
+    cdef DeviceArray result = empty_beside(like, array.shape, array.dtype)
+    cdef Tensor source = result.tensor
+    source.data = <char*><uintptr_t>array.ctypes.data
+    upload(device_for_copies(like), &source, &result.tensor, NULL)
+    return result
+
+
+def copy_into(DeviceArray target, DeviceArray source, DeviceArray offsets=None):
+    """The source, and any offsets in bytes from its elements, have the target's rank or none, and broadcast to it."""
+    cdef Device* device = device_for_copies(target)
+    cdef Tensor spread, spread_offsets
+    cdef const Tensor* gathered = NULL
+    cdef Status status
+    if source.storage.device != target.storage.device:
+        raise ValueError(f"Arrays are on {source.device} and on {target.device}; all must be on one device.")
+    broadcast(&spread, &source.tensor, target.tensor.shape, target.tensor.rank)
+    if offsets is not None:
+        broadcast(&spread_offsets, &offsets.tensor, target.tensor.shape, target.tensor.rank)
+        gathered = &spread_offsets
+    source.storage.prepare(device, NULL, False)
+    target.storage.prepare(device, NULL, True)
+    with nogil:
+        status = launch_gather(device, &spread, gathered, &target.tensor, NULL)
+    raise_for(status)
+    cdef Fence fence = record_fence(device, NULL)
+    source.storage.note_use(fence, False)
+    target.storage.note_use(fence, True)
+    if offsets is not None:
+        offsets.storage.note_use(fence, False)

@@ -1,4 +1,4 @@
-"""Launches the kernels that visit strided arrays element by element: copies and dequantization."""
+"""Launches the kernels that visit strided arrays element by element: copies, gathers and dequantization."""
 
 from libc.stdint cimport int64_t
 from libc.string cimport memset
@@ -80,6 +80,12 @@ cdef bint takes_whole_chunks(const WalkParams* params, int size) noexcept nogil:
 
 
 cdef Status launch_copy(Device* device, const Tensor* source, const Tensor* target, CUstream stream) noexcept nogil:
+    return launch_gather(device, source, NULL, target, stream)
+
+
+cdef Status launch_gather(
+    Device* device, const Tensor* source, const Tensor* offsets, const Tensor* target, CUstream stream
+) noexcept nogil:
     if element_count(target) == 0:
         return success()
     cdef const Kernels* kernels
@@ -88,13 +94,13 @@ cdef Status launch_copy(Device* device, const Tensor* source, const Tensor* targ
         return status
     cdef WalkParams params
     cdef int size = element_bytes(target.dtype)
-    describe_walk(&params, source, target, NULL, 0)
+    describe_walk(&params, source, target, offsets, 0)
     if takes_whole_chunks(&params, size):
-        if params.source.strides[0] == size:
+        if params.source.strides[0] == size and params.scale.strides[0] == 0:
             return launch_rows(
                 device, kernels.repack_rows, &params, ceil_div(params.shape[0] * size, PITCH_BYTES), stream
             )
-        if params.source.strides[1] == size and size <= 4:
+        if params.source.strides[1] == size and size <= 4 and offsets == NULL:
             params.tiles_across = ceil_div(params.shape[0], TRANSPOSE_TILE)
             params.tiles_down = ceil_div(params.shape[1] * size, TRANSPOSE_TILE)
             return launch_tiles(device, kernels.repack_columns, &params, WALK_THREADS, stream)

@@ -4,7 +4,6 @@
 """Reads a call's arguments into views."""
 
 from cpython.object cimport PyObject
-from cpython.tuple cimport PyTuple_GetItem
 from libc.float cimport DBL_MAX
 
 from fp8mm._arrays.call cimport ANY_DEVICE, ANY_GPU, begin_call
@@ -19,26 +18,29 @@ from fp8mm._ops.request cimport LINEAR, name_of, traits_of
 
 import sys
 
-from fp8mm._ops.quantized import Quantized
+from fp8mm._ops import quantized
+
+
+cdef object Quantized = quantized.Quantized
 
 
 cdef tuple unpack(Packing* packing, const char* name, object operand, const char* scale_name, object scale):
     """Returns an operand's data and scale, whether or not they came as a Quantized."""
-    packing.is_known = isinstance(operand, tuple)
-    if not packing.is_known:
-        return operand, scale
-    if not isinstance(operand, Quantized):
+    packing.is_known = type(operand) is Quantized
+    if isinstance(operand, tuple):
         raise TypeError(
             f"{name} is a {type(operand).__name__}; it must be an array or a Quantized. If it holds data and a scale, "
             f"pass fp8mm.Quantized(*{name})."
         )
+    if not packing.is_known:
+        return operand, scale
     if scale is not None:
         raise TypeError(
             f"{scale_name} is given, but {name} is a Quantized, which has its own scale. Leave {scale_name} out, and "
             "pass the later arguments by name."
         )
-    packing.format, packing.block = parse_format(operand.format), parse_block(operand.block)
-    return operand[0], operand[1]
+    packing.format, packing.block = parse_format(operand._format), parse_block(operand._block)
+    return operand._data, operand._scale
 
 
 cdef inline tuple unpack_role(Request* request, int role, object operand, object scale):
@@ -157,11 +159,10 @@ cdef Call read_operands(
         <PyObject*>residual, <PyObject*>out_scale, <PyObject*>rms_weight, <PyObject*>out
     ]
     for role in A, B:
-        if isinstance(<object>arguments[role], tuple):
-            unpack_role(request, role, <object>arguments[role], <object>arguments[scale_role(role)])
+        if type(<object>arguments[role]) is Quantized or isinstance(<object>arguments[role], tuple):
+            data, scale = unpack_role(request, role, <object>arguments[role], <object>arguments[scale_role(role)])
             # The Quantized, which the caller holds, keeps these two alive.
-            arguments[scale_role(role)] = PyTuple_GetItem(<object>arguments[role], 1)
-            arguments[role] = PyTuple_GetItem(<object>arguments[role], 0)
+            arguments[role], arguments[scale_role(role)] = <PyObject*>data, <PyObject*>scale
     cdef Call call = read_first(&request.views[A], name_of(entry, A), <object>arguments[A], device, stream)
     for role in range(B, ROLE_COUNT):
         traits = traits_of(entry, role)

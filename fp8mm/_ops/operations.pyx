@@ -248,7 +248,7 @@ def to_device(x, device="cuda"):
     A Quantized gives a Quantized of DeviceArrays.
     """
     if isinstance(x, Quantized):
-        return x._make([array if is_number(array) else to_device(array, device) for array in x])
+        return pack(*[array if is_number(array) else to_device(array, device) for array in x], x.format, x.block)
     cdef View view
     cdef Tensor layout
     cdef Storage storage

@@ -72,4 +72,4 @@ cdef inline void fill_dequantize(
     if block.rows:
         grid = grid_of(data, block)
         broadcast(&problem.scale, scale, grid.shape, grid.rank)
-        problem.blocked_axes = ((block.rows > 1) | (block.columns > 1) << 1) << (data.rank - 2)
+        problem.blocked_axes = ((block.rows > 1) | (block.columns > 1) << 1) << data.rank >> 2

@@ -132,7 +132,7 @@ cdef int check_scale_of(const View* data, const View* scale, Block block) except
     if not block.rows:
         if not broadcasts(scale, data):
             refuse_scale_of(data, scale, "If it is one, give Quantized its block: (1, 128) or (128, 128).")
-    elif data.tensor.rank < 2:
+    elif data.tensor.rank < 1 + (block.rows > 1):  # One row of blocks of 1x128 is a vector.
         raise ValueError(f"{shape_text(data)}; with block={spell_block(block)} it needs two axes. Reshape it.")
     elif not is_grid_of(&scale.tensor, &data.tensor, block):
         refuse_shape(scale, data, f"{grid_shape(data, block)} with block={spell_block(block)}", "")

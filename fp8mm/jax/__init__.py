@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 import jax
 from jax.typing import ArrayLike
 
-from fp8mm._ops.quantized import KINDS, Quantized
+from fp8mm._ops.quantized import Quantized
+from fp8mm.jax import _exporting  # noqa: F401
 from fp8mm.jax._handlers import HANDLERS
 from fp8mm.jax._tracing import trace_dequantize, trace_gemm, trace_moe, trace_quantize
 
@@ -19,8 +20,6 @@ _Operand: TypeAlias = ArrayLike | Quantized[Any]
 
 for (_target, _platform), _handler in HANDLERS.items():
     jax.ffi.register_ffi_target(_target, _handler, platform=_platform)
-for (_format, _block), _kind in KINDS.items():
-    jax.export.register_namedtuple_serialization(_kind, serialized_name=f"fp8mm.Quantized({_format}, {_block})")
 
 
 def matmul(

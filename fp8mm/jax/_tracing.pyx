@@ -238,7 +238,8 @@ def trace_dequantize(data, scale, out_dtype, format):
     check_dequantize(&data_view, &scale_view, &packing, format)
     dtype = numpy_dtype(FLOAT32 if out_dtype is None else parse_out_dtype(out_dtype, False))
     if packing.block.rows:
-        scale = scale.repeat(packing.block.rows, -2).repeat(packing.block.columns, -1)
-        scale = scale[..., :data.shape[-2], :data.shape[-1]]
+        scale = scale.repeat(packing.block.columns, -1)[..., :data.shape[-1]]
+    if packing.block.rows > 1:
+        scale = scale.repeat(packing.block.rows, -2)[..., :data.shape[-2], :]
     scale = scale.reshape(()) if scale.size == 1 else scale
     return (as_checked(data, &data_view).astype(np.float32) * scale.astype(np.float32)).astype(dtype)

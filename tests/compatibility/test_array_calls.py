@@ -89,9 +89,7 @@ def test_quantize(path):
         ({"axis": 0, "format": "e5m2", "amax_limit": 2.0}, quantized(X, 0, E5M2, 2.0)),
     ]:
         for result in both_ways(find(path), {"x": X}, **options):
-            assert isinstance(result, tuple) and len(result) == 2
             data, scale = result
-            assert result[0] is data and result[1] is scale
             assert_equal(data, expected[0], expected[0].dtype)
             assert_equal(scale, expected[1])
 

@@ -82,6 +82,17 @@ def test_a_result_of_quantize(torch, tmp_path):
         assert fp8mm.dequantize(data, scale).tolist() == x.tolist()
 
 
+def test_each_stored_form_of_a_quantized(torch):
+    folder = RELEASED / "0.2"
+    pickled = pickle.loads((folder / "quantized.pickle").read_bytes())
+    rows, blocks = (torch.load(folder / f"quantized_{name}.pt") for name in ("rows", "blocks"))
+    floats = pytest.importorskip("safetensors.torch").load_file(folder / "expected.safetensors")["w"]
+    stored = fp8mm.Quantized(*rows), pickled["torch"], blocks, pickled["numpy"]
+    for w, block in zip(stored, (None, None, (1, 128), (128, 128)), strict=True):
+        assert (w.format, w.block) == ("e4m3", block)
+        assert_equal(np.asarray(w.dequantize()), fp8mm.quantize(floats, block=block).dequantize().numpy())
+
+
 def test_a_plan():
     fields = {"backend": "cuda", "device": "cuda:1", "kernel": "gemm", "promotes": True, "split_k": 2, "grid": 132}
     fields |= {"cluster": 4, "stages": 6, "store": "tma", "scratch_bytes": 4096}

@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import pytest
 from support.dlpack import Producer, allocation_of
+from support.products import map_arrays
 
 import fp8mm
 
@@ -19,7 +20,7 @@ def run_on_gpu_arrays(operation, *arguments, **options):
 
     def mirrored(array):
         if isinstance(array, fp8mm.Quantized):
-            return array._make(map(mirrored, array))
+            return map_arrays(mirrored, array)
         if isinstance(array, tuple):
             return tuple(map(mirrored, array))
         if not isinstance(array, np.ndarray):
@@ -40,7 +41,7 @@ def run_on_gpu_arrays(operation, *arguments, **options):
         memory[:] = mirrors[memory.ctypes.data].numpy()
         return out
     if isinstance(result, fp8mm.Quantized):
-        return result._make(array.numpy() for array in result)
+        return map_arrays(fp8mm.DeviceArray.numpy, result)
     return result.numpy() if isinstance(result, fp8mm.DeviceArray) else result
 
 

@@ -84,7 +84,7 @@ def test_subnormals_are_kept_although_xla_flushes_its_own(rng):
         data, _ = fp8mm.jax.quantize(jax.numpy.asarray(x), format="e5m2")
         one = jax.numpy.asarray(np.ones((1, 1), E4M3))
         tiny = fp8mm.jax.matmul(one, one, 2.0**-70, 2.0**-70, accumulation="invariant", out_dtype="float32")
-    assert np.asarray(data).tobytes() == fp8mm.quantize(x, format="e5m2", device="cpu")[0].tobytes()
+    assert np.asarray(data).tobytes() == fp8mm.quantize(x, format="e5m2", device="cpu").data.tobytes()
     assert np.asarray(tiny).item() == 2.0**-140
 
 

@@ -8,7 +8,7 @@ import pytest
 from support.dlpack import allocation_of
 from support.experts import EXACT, SCALE_KINDS, by_linear, in_float64, random_layer
 from support.layouts import GUARD_BYTE, LAYOUTS, guarded, interior
-from support.products import BFLOAT16, E4M3, E5M2, assert_equal, wide
+from support.products import BFLOAT16, E4M3, E5M2, assert_equal, map_arrays, wide
 
 import fp8mm
 from fp8mm import Quantized, moe
@@ -162,8 +162,7 @@ def test_any_layout(run, rng, layout, tokens):
     layer = random_layer(rng, tokens, top=3)
     layer |= {"residual": layer["x"][..., ::-1].copy(), "expert_ids": layer["expert_ids"].astype(np.int64)}
     moved = {
-        name: each._make(map(layout, each)) if isinstance(each, Quantized) else layout(each)
-        for name, each in layer.items()
+        name: map_arrays(layout, each) if isinstance(each, Quantized) else layout(each) for name, each in layer.items()
     }
     out = layout(np.zeros_like(layer["x"]))
     assert run(moe, **moved, out=out, **EXACT) is out

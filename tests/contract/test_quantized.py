@@ -1,7 +1,6 @@
 """Quantized as a value, on each kind of array, and the examples that use it."""
 
 import copy
-import io
 import pickle
 import re
 import subprocess
@@ -10,41 +9,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import frameworks
 from support.blocks import quantized_in_blocks
 from support.child_process import child_environment
+from support.frameworks import GPU_KINDS, HOST_KINDS, kind_named
 from support.products import E4M3, E5M2, assert_equal, lossless, product
 
 import fp8mm
 from fp8mm import Quantized
 
 ROOT = Path(__file__).resolve().parents[2]
-HOST_KINDS = ["numpy", "torch:cpu", "jax:cpu"]
-GPU_KINDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("torch:cuda", "jax:cuda", "cupy", "native")]
-
-
-class NumPy(frameworks.Kind):
-    default_dtype = np.float32
-
-    def move(self, array):
-        return array
-
-    def fetch(self, array):
-        assert type(array) is np.ndarray
-        return array
-
-
-def kind_named(name):
-    library, _, device = name.partition(":")
-    if library in ("numpy", "native"):
-        return NumPy() if library == "numpy" else frameworks.Native()
-    module = pytest.importorskip(library)
-    if library == "cupy":
-        return frameworks.CuPy(module)
-    has_gpu = module.cuda.is_available() if library == "torch" else module.default_backend() == "gpu"
-    if device == "cuda" and not has_gpu:
-        pytest.skip(f"needs a CUDA build of {'PyTorch' if library == 'torch' else 'JAX'}")
-    return (frameworks.Torch if library == "torch" else frameworks.Jax)(module, device)
 
 
 @pytest.fixture(params=HOST_KINDS + GPU_KINDS)
@@ -116,10 +89,10 @@ def test_a_host_query_meets_weights_that_stay_on_the_gpu(rng, name):
     assert_equal(fp8mm.matmul(kind.move(x), w.T, out=on_gpu).numpy(), expected)
 
 
-def test_it_is_still_a_tuple(rng):
+def test_it_unpacks_and_cannot_be_changed(rng):
     w = fp8mm.quantize(lossless(rng, (8, 32)))
     data, scale = w
-    assert isinstance(w, tuple) and len(w) == 2 and w[0] is w.data is data and w[1] is w.scale is scale
+    assert w.data is data and w.scale is scale
     assert repr(w).startswith("Quantized(data=array(") and "format='e4m3'" in repr(w)
     with pytest.raises(AttributeError):
         w.format = "e5m2"
@@ -155,29 +128,32 @@ def test_it_pickles_and_copies(rng, name, options):
         assert_equal(kind.fetch(restored.dequantize()), x)
 
 
-def test_torch_load_reads_it_in_a_process_without_fp8mm(tmp_path, rng):
+@pytest.mark.parametrize("imports", ["fp8mm, torch", "torch, fp8mm"])
+def test_torch_load_reads_it_by_default_whichever_is_imported_first(tmp_path, rng, imports):
     torch = pytest.importorskip("torch")
     x = torch.from_numpy(lossless(rng, (4, 20)))
-    pairs = [fp8mm.quantize(x), fp8mm.quantize(x.T, axis=0, format="e5m2").T]
+    w = fp8mm.quantize(x, format="e5m2")
+    pairs = [w, fp8mm.quantize(x, block=(1, 128)), Quantized(w.data.view(torch.uint8), w.scale, "e5m2")]
     torch.save({"x": x, "pairs": pairs}, tmp_path / "saved.pt")
     program = (
-        "import sys, torch; saved = torch.load(sys.argv[1])\n"
-        "equal = [torch.equal(data.float() * scale, saved['x']) for data, scale in saved['pairs']]\n"
-        "print(equal, 'fp8mm' in sys.modules)"
+        f"import sys, {imports}; saved = torch.load(sys.argv[1], weights_only=True)\n"
+        "print([(torch.equal(w.dequantize(), saved['x']), w.format, w.block) for w in saved['pairs']])\n"
+        "print(type(torch.__loader__).__name__)"
     )
     printed = subprocess.check_output([sys.executable, "-c", program, tmp_path / "saved.pt"], env=child_environment())
-    assert printed.decode().strip() == "[True, True] False"
-    assert torch.equal(Quantized(*torch.load(tmp_path / "saved.pt")["pairs"][1]).dequantize(), x)
+    expected = [(True, "e5m2", None), (True, "e4m3", (1, 128)), (True, "e5m2", None)]
+    assert printed.decode().splitlines() == [str(expected), "SourceFileLoader"]
 
 
-def test_torch_load_keeps_a_block_and_the_format_of_bytes_once_the_class_is_allowed():
-    torch, file = pytest.importorskip("torch"), io.BytesIO()
-    blocks = fp8mm.quantize(torch.ones(2, 256), block=(1, 128))
-    torch.save([Quantized(torch.tensor([0x3C], dtype=torch.uint8), 2.0, "e5m2"), blocks], file)
-    file.seek(0)
-    with torch.serialization.safe_globals([Quantized]):
-        as_bytes, blocks = torch.load(file)
-    assert (as_bytes.dequantize().tolist(), blocks.block, blocks.scale.shape) == ([2], (1, 128), (2, 2))
+def test_it_is_a_tree_for_a_jax_that_is_imported_later():
+    pytest.importorskip("jax")
+    program = (
+        "import importlib.util, sys, numpy, fp8mm; w = fp8mm.quantize(numpy.ones((2, 3)), device='cpu')\n"
+        "assert importlib.util.find_spec('jax') and not {'jax', 'torch'} & set(sys.modules)\n"
+        "import jax; print([jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(w)])"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", program], env=child_environment(), text=True)
+    assert printed.strip() == "['.data', '.scale']"
 
 
 @pytest.mark.parametrize("library", ["jax", "torch"])
@@ -186,7 +162,7 @@ def test_tree_maps_keep_the_format_and_take_any_leaves(library):
     tree_map = module.tree.map if library == "jax" else module.utils._pytree.tree_map
     w = Quantized(np.ones((2, 3), E5M2).view(np.uint8), np.full((2, 1), 3, np.float32), "e5m2")
     assert tree_map(np.copy, {"w": w})["w"].dequantize().tolist() == [[3] * 3] * 2
-    assert tree_map(np.size, w) == (6, 2)
+    assert tuple(tree_map(np.size, w)) == (6, 2)
 
 
 def test_compiled_pytorch_code_unpacks_it_as_it_would_a_tuple(rng):
@@ -195,7 +171,7 @@ def test_compiled_pytorch_code_unpacks_it_as_it_would_a_tuple(rng):
     @torch.compile(backend="eager", fullgraph=True)
     def restore(pair):
         data, scale = pair
-        return data.float() * scale + pair[1] - pair.scale
+        return data.float() * scale
 
     x = torch.from_numpy(lossless(rng, (4, 16)))
     assert torch.equal(restore(fp8mm.quantize(x)), x)

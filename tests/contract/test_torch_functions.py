@@ -215,7 +215,7 @@ def test_other_gradients_are_refused():
     for result, message in (
         (linear(x, weight, 1, out_dtype=E4M3), "An FP8 result has no gradient"),
         (matmul(x, weight.T, None, scale), "A gradient is wanted for scale_b"),
-        (quantize(x)[1], "A gradient is wanted for x"),
+        (quantize(x).scale, "A gradient is wanted for x"),
     ):
         with pytest.raises(RuntimeError, match=message):
             result.float().sum().backward()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.experts import EXACT, by_linear, random_layer
 from support.frameworks import Torch
-from support.products import BFLOAT16, assert_equal
+from support.products import BFLOAT16, assert_equal, map_arrays
 from support.torch_operands import device_fixture, torch  # noqa: F401
 
 import fp8mm
@@ -14,7 +14,8 @@ from fp8mm.torch import Experts, moe, quantize
 def as_tensors(layer, device):
     move = Torch(torch, device).move
     return {
-        name: each._make(map(move, each)) if isinstance(each, tuple) else move(each) for name, each in layer.items()
+        name: map_arrays(move, each) if isinstance(each, fp8mm.Quantized) else move(each)
+        for name, each in layer.items()
     }
 
 

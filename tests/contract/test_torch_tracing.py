@@ -47,7 +47,7 @@ CALLS = {
     "Linear": (layer_of, lambda: whole_linear_operands()[:5]),
     "floats": (fp8mm.torch.matmul, lambda: (floats(2, 4, 32), floats(32, 16))),
     "Quantized": (
-        lambda x, data, scale: linear(x, QUANTIZED._make([data, scale])),
+        lambda x, data, scale: linear(x, fp8mm.Quantized(data, scale, QUANTIZED.format, QUANTIZED.block)),
         lambda: whole_linear_operands()[:3],
     ),
     "round trip": (lambda x: fp8mm.torch.dequantize(*fp8mm.torch.quantize(x, axis=0)), lambda: (floats(5, 20),)),

@@ -252,7 +252,7 @@ def test_a_write_waits_for_readers_on_two_threads_default_streams(torch, in_nati
     def read(cycles):
         with torch.cuda.stream(torch.cuda.ExternalStream(per_thread)):
             torch.cuda._sleep(cycles)
-        return fp8mm.quantize(shared, stream=per_thread)[1]
+        return fp8mm.quantize(shared, stream=per_thread).scale
 
     # The threads stay alive until the end, since a thread's stream goes with it.
     with ThreadPoolExecutor(1) as slow, ThreadPoolExecutor(1) as quick:

@@ -42,7 +42,10 @@ def test_a_round_trip_keeps_the_values():
 @with_stand_in()
 def test_quantized_data_is_read_in_place():
     x = np.ones((24, 100), np.float32)
-    from_host, on_device = fp8mm.to_device(fp8mm.quantize(x, device="cpu")[0]), fp8mm.quantize(fp8mm.to_device(x))[0]
+    from_host, on_device = (
+        fp8mm.to_device(fp8mm.quantize(x, device="cpu").data),
+        fp8mm.quantize(fp8mm.to_device(x)).data,
+    )
     assert fp8mm.explain(from_host, on_device.T, 1, 1).repacking == ()
     assert len(fp8mm.explain(from_host, fp8mm.to_device(np.ones((100, 24), E4M3)), 1, 1).repacking) == 1
 

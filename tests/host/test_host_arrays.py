@@ -54,7 +54,7 @@ def test_numpy_float64_is_accepted_and_gives_float32():
     doubles = {name: problem[name].astype(np.float64) for name in ("scale_a", "scale_b", "bias")}
     assert_equal(fp8mm.matmul(**problem | doubles), product(**problem))
     x = np.random.default_rng(0).standard_normal((3, 16))
-    assert fp8mm.quantize(x)[0].tobytes() == quantized(x)[0].tobytes()
+    assert fp8mm.quantize(x).data.tobytes() == quantized(x)[0].tobytes()
     weight = problem["b"].T
     assert_equal(fp8mm.linear(x, weight, 1), fp8mm.linear(x.astype(np.float32), weight, 1))
 
@@ -85,7 +85,7 @@ def test_byte_swapped_inputs_are_read_and_left_alone(dtype):
     assert_equal(fp8mm.matmul(**problem | floats), product(**problem))
     assert floats["bias"].tobytes() == before
     x = problem["a"].astype(dtype)
-    assert fp8mm.quantize(swapped(x).T)[0].tobytes() == fp8mm.quantize(x.T)[0].tobytes()
+    assert fp8mm.quantize(swapped(x).T).data.tobytes() == fp8mm.quantize(x.T).data.tobytes()
 
 
 def test_byte_swapped_offsets_and_results():
@@ -118,8 +118,8 @@ def test_any_frameworks_cpu_device_names_the_cpu(torch, jax):
 
 def test_quantized_data_has_the_reduced_axis_contiguous_and_an_aligned_pitch():
     x = np.ones((2, 20, 33), np.float32)
-    assert fp8mm.quantize(x)[0].strides == (960, 48, 1)
-    assert fp8mm.quantize(x, axis=1)[0].strides == (1056, 1, 32)
+    assert fp8mm.quantize(x).data.strides == (960, 48, 1)
+    assert fp8mm.quantize(x, axis=1).data.strides == (1056, 1, 32)
 
 
 def test_the_device_and_the_stream_are_honoured_or_refused():

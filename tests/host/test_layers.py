@@ -25,7 +25,7 @@ DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names.spl
 # These are loaded by name on first use, and the imports in __init__.py are only for type checkers.
 LAZY = {("fp8mm", "hygiene"), ("fp8mm", "reference")}
 # Quantized's operators call the public functions, which they look up only then.
-LAZY |= {("_ops", "fp8mm")}
+LAZY |= {("_ops", "fp8mm"), ("_ops", "jax"), ("_ops", "torch")}
 
 
 def imported_layers(source):

@@ -84,7 +84,7 @@ def test_views_that_just_fit_their_storage_are_accepted():
     emptied = torch.ones(4, 8)[4:]
     emptied.untyped_storage().resize_(0)
     for view in whole[7:], whole[:, 7:], whole.T[3:, 5:], whole[7].expand(100, 8), emptied:
-        assert torch.equal(fp8mm.quantize(view)[1], fp8mm.quantize(view.clone())[1])
+        assert torch.equal(fp8mm.quantize(view).scale, fp8mm.quantize(view.clone()).scale)
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
@@ -93,8 +93,8 @@ def test_a_nested_tensor_gets_advice_that_works(layout):
     x = torch.nested.nested_tensor([torch.ones(2, 8), torch.ones(3, 8)], layout=layout)
     with pytest.raises(TypeError, match=r"x is a nested tensor.*torch\.cat\(x\.unbind\(\)\).*x\.to_padded_tensor\(0\)"):
         fp8mm.quantize(x)
-    assert fp8mm.quantize(torch.cat(x.unbind()))[0].shape == (5, 8)
-    assert fp8mm.quantize(x.to_padded_tensor(0))[0].shape == (2, 3, 8)
+    assert fp8mm.quantize(torch.cat(x.unbind())).data.shape == (5, 8)
+    assert fp8mm.quantize(x.to_padded_tensor(0)).data.shape == (2, 3, 8)
 
 
 TRACERS = {
@@ -107,7 +107,7 @@ TRACERS = {
 }
 CALLS = {
     "linear": lambda x: fp8mm.linear(x, WEIGHT, 1.0),
-    "quantize": lambda x: fp8mm.quantize(x)[1],
+    "quantize": lambda x: fp8mm.quantize(x).scale,
     "out": lambda x: fp8mm.matmul(*[exact_problem(4, 16, 16)[name] for name in "ab"], 1, 1, out=x),
 }
 

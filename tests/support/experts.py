@@ -35,10 +35,6 @@ def random_layer(rng, tokens=(9,), top=2, experts=4, width=48, inner=32, kinds=(
     }
 
 
-def one_expert(weight, expert):
-    return weight._make(array[expert] for array in weight)
-
-
 def weighted_sum(run_expert, x, experts, expert_ids, expert_weights, dtype):
     """Adds the slots up in order. `run_expert` takes an expert's number and some tokens."""
     results = np.zeros((*expert_ids.shape, x.shape[-1]), dtype)
@@ -54,8 +50,8 @@ def by_linear(x, gate_up, down, expert_ids, expert_weights, residual=None, out_d
     out_dtype = out_dtype or x.dtype
 
     def run_expert(expert, tokens):
-        hidden = fp8mm.reference.linear(tokens, one_expert(gate_up, expert), activation="relu", gated=True)
-        return fp8mm.reference.linear(hidden, one_expert(down, expert), out_dtype=out_dtype)
+        hidden = fp8mm.reference.linear(tokens, gate_up[expert], activation="relu", gated=True)
+        return fp8mm.reference.linear(hidden, down[expert], out_dtype=out_dtype)
 
     total = weighted_sum(run_expert, x, gate_up.shape[0], expert_ids, expert_weights, np.float32)
     return (total if residual is None else total + residual.astype(np.float32)).astype(out_dtype)

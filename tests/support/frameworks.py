@@ -2,9 +2,13 @@
 
 import ml_dtypes
 import numpy as np
+import pytest
 from support.products import assert_equal, exact_problem, integers, product, quantized
 
 import fp8mm
+
+HOST_KINDS = ["numpy", "torch:cpu", "jax:cpu"]
+GPU_KINDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("torch:cuda", "jax:cuda", "cupy", "native")]
 
 
 class Kind:
@@ -69,6 +73,30 @@ class Native(Kind):
     def fetch(self, array):
         assert isinstance(array, fp8mm.DeviceArray)
         return array.numpy()
+
+
+class NumPy(Kind):
+    default_dtype = np.float32
+
+    def move(self, array):
+        return array
+
+    def fetch(self, array):
+        assert type(array) is np.ndarray
+        return array
+
+
+def kind_named(name):
+    library, _, device = name.partition(":")
+    if library in ("numpy", "native"):
+        return NumPy() if library == "numpy" else Native()
+    module = pytest.importorskip(library)
+    if library == "cupy":
+        return CuPy(module)
+    has_gpu = module.cuda.is_available() if library == "torch" else module.default_backend() == "gpu"
+    if device == "cuda" and not has_gpu:
+        pytest.skip(f"needs a CUDA build of {'PyTorch' if library == 'torch' else 'JAX'}")
+    return (Torch if library == "torch" else Jax)(module, device)
 
 
 def tensor_type_without_exchange_api(torch, monkeypatch):

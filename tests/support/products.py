@@ -3,6 +3,8 @@
 import ml_dtypes
 import numpy as np
 
+from fp8mm._ops.quantized import pack
+
 E4M3, E5M2, BFLOAT16 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.bfloat16
 FLOAT8 = {"e4m3": E4M3, "e5m2": E5M2}
 
@@ -79,3 +81,8 @@ def encoded(x, multiplier, dtype=E4M3):
     with np.errstate(all="ignore"):
         codes = np.asarray(np.clip(x * multiplier, -largest, largest)).astype(dtype).view(np.uint8)
     return np.where(np.isfinite(x), codes, np.uint8(0x7F)).view(dtype)
+
+
+def map_arrays(function, pair):
+    """Applies the function to the data and the scale of a Quantized."""
+    return pack(function(pair.data), function(pair.scale), pair.format, pair.block)
