@@ -11,7 +11,16 @@ try:
     from fp8mm._arrays.device_array import DeviceArray
     from fp8mm._cuda.devices import is_available
     from fp8mm._ops.moe import moe
-    from fp8mm._ops.operations import dequantize, explain, grouped_matmul, linear, matmul, quantize, to_device
+    from fp8mm._ops.operations import (
+        dequantize,
+        explain,
+        grouped_matmul,
+        linear,
+        matmul,
+        matmul_topk,
+        quantize,
+        to_device,
+    )
     from fp8mm._ops.quantized import Quantized, concatenate
     from fp8mm._ops.registration import register_with_frameworks
 except ModuleNotFoundError as error:
@@ -38,10 +47,15 @@ __all__ = [
     "is_available",
     "linear",
     "matmul",
+    "matmul_topk",
     "moe",
     "quantize",
     "to_device",
 ]
+
+for _name in __all__:
+    if _name != "DeviceArray":  # An extension type cannot be changed.
+        globals()[_name].__module__ = __name__  # Pickles store this.
 
 # These are loaded on first use, to keep `import fp8mm` quick.
 _SUBMODULES = ("driver", "hygiene", "reference")

@@ -7,8 +7,6 @@ class DriverError(RuntimeError):
     `call` names the call. `code` is its CUresult, or negative for a failure that fp8mm detected itself.
     """
 
-    __module__ = "fp8mm"
-
     def __init__(self, message: str, call: str, code: int) -> None:
         # Pickling rebuilds an exception from the arguments given here.
         super().__init__(message, call, code)

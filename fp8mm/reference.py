@@ -18,7 +18,7 @@ from typing import Any
 
 import fp8mm
 
-__all__ = ["grouped_matmul", "linear", "matmul", "moe"]
+__all__ = ["grouped_matmul", "linear", "matmul", "matmul_topk", "moe"]
 
 _DLPACK_CUDA = 2
 
@@ -44,6 +44,11 @@ def matmul(a: Any, b: Any, scale_a: Any = None, scale_b: Any = None, **options: 
     call on the GPU follows. The results of gelu, gelu_tanh and silu may differ from the GPU's in their last bits.
     """
     return _emulate(fp8mm.matmul, "a", a, b, scale_a, scale_b, **options)
+
+
+def matmul_topk(a: Any, b: Any, k: int, scale_a: Any = None, scale_b: Any = None, **options: Any) -> Any:
+    """Is to `fp8mm.matmul_topk` what `matmul` is to `fp8mm.matmul`."""
+    return _emulate(fp8mm.matmul_topk, "a", a, b, k, scale_a, scale_b, **options)
 
 
 def grouped_matmul(

@@ -12,14 +12,15 @@ typedef enum { NO_ACTIVATION, RELU, GELU, GELU_TANH, SILU } Activation;
 typedef enum { DENSE, BATCHED, GROUPED } Grouping;
 
 // The arrays of a product. fp8mm/_base/operands.pxd describes each. XLA's calls pass the inputs in this order, so a new
-// one goes just before OUT.
-typedef enum { A, B, SCALE_A, SCALE_B, BIAS, OFFSETS, RESIDUAL, OUT_SCALE, RMS_WEIGHT, OUT, ROLE_COUNT } Role;
+// one goes just before OUT. The results come last.
+typedef enum { A, B, SCALE_A, SCALE_B, BIAS, OFFSETS, RESIDUAL, OUT_SCALE, RMS_WEIGHT, OUT, INDICES, ROLE_COUNT } Role;
 
 enum {
   MAX_RANK = 8,
   MAX_EXTENT = 1 << 30,  // TMA coordinates are 32-bit, and a tile may start near the end
   MAX_GROUPS = 1 << 16,
   SCALE_BLOCK = 128,  // the side of a block that shares a scale
+  MAX_BEST = 256,     // the most results that matmul_topk keeps of a row
 };
 
 FP8MM_INLINE int element_bytes(DType dtype) {

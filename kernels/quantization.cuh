@@ -11,7 +11,8 @@ struct Scaling {
 
   template <DType Format>
   static DEVICE Scaling of_amax(float amax, float amax_limit) {
-    constexpr float kLargest = Format == E4M3 ? 448.0f : 57344.0f, kLeastAmax = 0x1p-100f;
+    // The least scale is the least normal float, so the multiplier is finite.
+    constexpr float kLargest = Format == E4M3 ? 448.0f : 57344.0f, kLeastAmax = kLargest * 0x1p-126f;
     amax = fmaxf(fminf(amax, amax_limit), kLeastAmax);
     return {__fdiv_rn(kLargest, amax), __fdiv_rn(amax, kLargest)};
   }

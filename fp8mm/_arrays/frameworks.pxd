@@ -13,6 +13,7 @@ cdef struct Placement:
 
 cdef class Framework:
     cdef DType default_dtype
+    cdef DType index_dtype
     cdef bint has_current_stream
     cdef bint needs_dense_results
     cdef bint lends_scratch

@@ -17,7 +17,7 @@ from fp8mm._arrays.views cimport (
     ARRAY, HOST, dtype_name, is_number, numpy_dtype, shape_of, strides_of, view_capsule, view_dltensor, view_layout
 )
 from fp8mm._base.tensor cimport (
-    BFLOAT16, E4M3, E5M2, FLOAT32, OTHER_DTYPE, UINT8, element_bytes, element_count, is_dense, span_of
+    BFLOAT16, E4M3, E5M2, FLOAT32, INT32, INT64, OTHER_DTYPE, UINT8, element_bytes, element_count, is_dense, span_of
 )
 from fp8mm._cuda.contexts cimport device_for_stream
 from fp8mm._cuda.devices cimport is_legacy_stream, opened_device
@@ -91,7 +91,7 @@ cdef class Framework:
     """This serves any DLPack producer. Its results are DeviceArrays on a GPU and NumPy arrays on the host."""
 
     def __cinit__(self, *_arguments):
-        self.default_dtype = BFLOAT16
+        self.default_dtype, self.index_dtype = BFLOAT16, INT64
 
     cdef object read(self, object array, View* view, CUstream stream):
         """Fills in the view, and returns whatever besides the array must stay alive for it."""
@@ -244,7 +244,7 @@ cdef class Jax(Framework):
 
     def __cinit__(self, jax):
         self.jax = jax
-        self.needs_dense_results = True
+        self.needs_dense_results, self.index_dtype = True, INT32
 
     cdef object read(self, object array, View* view, CUstream stream):
         if isinstance(array, self.jax.core.Tracer):

@@ -14,6 +14,7 @@ cdef extern from "enums.h":
         OUT_SCALE
         RMS_WEIGHT
         OUT
+        INDICES
         ROLE_COUNT
 
 
@@ -25,7 +26,7 @@ cdef enum ShapeClass:
     PER_ROW  # [..., M, 1]
     PER_COLUMN  # [G, 1, N]
     PER_GROUP  # [G, 1, 1]
-    PER_RESULT  # [..., M, N], with half as many columns when gated
+    PER_RESULT  # [..., M, N], with half as many columns when gated, and k when only the best are kept
     PER_DEPTH  # [1, 1, K]
     SINGLE  # [1, 1, 1]
 
@@ -33,7 +34,7 @@ cdef enum ShapeClass:
 cdef enum Types:
     CODES  # These are FP8, or floats that are quantized on the way.
     FLOATS
-    ROW_NUMBERS
+    INTEGERS
     RESULTS
 
 
@@ -66,13 +67,15 @@ cdef inline Operand operand(int role) noexcept nogil:
     if role == BIAS:
         return Operand("bias", "bias", PER_COLUMN, FLOATS, OPTIONAL)
     if role == OFFSETS:
-        return Operand("offsets", "offsets", PER_GROUP, ROW_NUMBERS, OPTIONAL)
+        return Operand("offsets", "offsets", PER_GROUP, INTEGERS, OPTIONAL)
     if role == RESIDUAL:
         return Operand("residual", "residual", PER_RESULT, FLOATS, OPTIONAL)
     if role == OUT_SCALE:
         return Operand("out_scale", "out_scale", SINGLE, FLOATS, OPTIONAL | SCALAR_ALLOWED)
     if role == RMS_WEIGHT:
         return Operand("rms_weight", "rms_weight", PER_DEPTH, FLOATS, OPTIONAL | LINEAR_ONLY)
+    if role == INDICES:
+        return Operand("indices", "indices", PER_RESULT, INTEGERS, OPTIONAL | WRITTEN)
     return Operand("out", "out", PER_RESULT, RESULTS, OPTIONAL | WRITTEN)
 
 

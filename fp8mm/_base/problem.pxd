@@ -1,8 +1,10 @@
 # What was asked, as plain C structs. They are filled in after the checks have passed, so nothing that reads them
 # validates again.
 
-from fp8mm._base.operands cimport ROLE_COUNT, A
-from fp8mm._base.tensor cimport Tensor, is_fp8
+from libc.math cimport INFINITY
+
+from fp8mm._base.operands cimport RMS_WEIGHT, ROLE_COUNT, SCALE_A, A, B
+from fp8mm._base.tensor cimport Tensor, is_fp8, is_same_array, raise_rank
 
 
 cdef extern from "enums.h":
@@ -22,6 +24,7 @@ cdef extern from "enums.h":
         MAX_EXTENT  # This limits M (all leading dimensions together), N, K, and a quantized axis.
         MAX_GROUPS
         SCALE_BLOCK
+        MAX_BEST
 
 
 cdef enum Accumulation:
@@ -36,6 +39,9 @@ cdef struct GemmOptions:
     Accumulation accumulation
     float amax_limit  # This is infinity where there is no limit.
     float rms_eps
+    # Unless this is 0, OUT has only each row's this many largest results, as dense float32, and the dense INDICES has
+    # their columns. The problem is then DENSE, and its epilogue has only the scales and the bias.
+    int best
 
 
 cdef struct GemmProblem:
@@ -56,6 +62,23 @@ cdef inline bint has(const GemmProblem* problem, int role) noexcept nogil:
 cdef inline bint quantizes_input(const GemmProblem* problem) noexcept nogil:
     """Whether a holds floats. They are quantized by SCALE_A if that is given, and else row by row."""
     return not is_fp8(problem.operands[A].dtype)
+
+
+cdef inline bint multiplies_itself(const GemmProblem* problem) noexcept nogil:
+    """Whether b is the transpose of a, in the same memory."""
+    if problem.operands[A].data != problem.operands[B].data or problem.grouping not in (DENSE, BATCHED):
+        return False
+    cdef Tensor a = problem.operands[A]
+    raise_rank(&a, 3)
+    return is_same_array(&a, &problem.operands[B])
+
+
+cdef inline bint shares_codes(const GemmProblem* problem) noexcept nogil:
+    """Whether a and b are the same floats and are quantized alike, so that doing it once serves both."""
+    return (
+        quantizes_input(problem) and multiplies_itself(problem) and problem.options.amax_limit == INFINITY
+        and not has(problem, SCALE_A) and not has(problem, RMS_WEIGHT) and problem.block_columns != SCALE_BLOCK
+    )
 
 
 # The axes are permuted so that the reduced one is last.

@@ -86,6 +86,13 @@ cdef inline bint strides_match(const Tensor* first, const Tensor* second) noexce
     return True
 
 
+cdef inline bint is_same_array(const Tensor* first, const Tensor* second) noexcept nogil:
+    return (
+        first.data == second.data and first.dtype == second.dtype and first.rank == second.rank
+        and extents_match(first, second, first.rank) and strides_match(first, second)
+    )
+
+
 cdef inline int64_t padded_pitch(int64_t row_bytes) noexcept nogil:
     return ceil_div(max(row_bytes, 1), PITCH_BYTES) * PITCH_BYTES
 

@@ -4,13 +4,13 @@ import contextlib
 import math
 from collections.abc import Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from fp8mm._cpu import elementwise, tensor_core
+from fp8mm._cpu import elementwise, selection, tensor_core
 from fp8mm._cpu.formats import Array, decode, format_of, store
 from fp8mm._cpu.quantization import normalized, quantize, quantize_static
 from fp8mm._cpu.tiling import SCALE_BLOCK, spans, tiles
@@ -51,19 +51,27 @@ class Product:
     out_scale: Array | None = None
     rms_weight: Array | None = None
     out: Array
+    indices: Array | None = None
     is_batched: bool
+    shares_codes: bool = False
     block_columns: int
     activation: str | None
     gated: bool
     accumulation: str
     amax_limit: float
     rms_eps: float
+    best: int = 0
 
 
 def multiply(**fields: Any) -> None:
     """Fills `out`. The arguments are the fields of a Product."""
     product = Product(**fields)
     with np.errstate(all="ignore"):
+        if product.shares_codes:
+            product = _quantized_once(product)
+        if product.indices is not None:
+            _select(product, product.indices)
+            return
         if product.offsets is None:
             for group in range(len(product.b)):
                 _multiply_group(product, group if product.is_batched else slice(None), group)
@@ -75,6 +83,24 @@ def multiply(**fields: Any) -> None:
         rest = product.out[start:]
         for rows, columns in tiles(rest.shape, TILE_SIDE**2):
             _finish(product, np.zeros(rest[rows, columns].shape, np.float32), slice(start, None), (rows,), columns)
+
+
+def _quantized_once(product: Product) -> Product:
+    """Gives a and b, which are the same floats, the same codes."""
+    codes, scale = _quantized(product, product.b, np.inf)
+    scale_a = scale.reshape(*product.a.shape[:-1], scale.shape[-1])
+    return replace(product, a=codes.reshape(product.a.shape), b=codes, scale_a=scale_a, scale_b=scale.swapaxes(1, 2))
+
+
+def _select(product: Product, indices: Array) -> None:
+    """Its tiles are those of the whole product, so its scores have the same bits."""
+    for rows in _row_tiles(product.a):
+        codes, scale_a = _codes_of(product, product.a[rows], None if product.scale_a is None else product.scale_a[rows])
+        values, owners = (np.empty((len(codes), product.best), dtype) for dtype in (np.float32, np.int64))
+        for columns in spans(product.b.shape[1], TILE_SIDE):
+            selection.keep_best(_scaled_sums(product, codes, scale_a, 0, columns), columns.start, values, owners)
+        store(values.reshape(indices[rows].shape), product.out[rows])
+        indices[rows] = owners.reshape(indices[rows].shape)
 
 
 def _multiply_group(product: Product, part: int | slice, group: int) -> None:

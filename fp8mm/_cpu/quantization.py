@@ -10,7 +10,7 @@ from fp8mm._cpu.formats import Array, decode, format_of, store
 from fp8mm._cpu.tiling import SCALE_BLOCK, block_runs, tiles
 
 TILE_ELEMENTS = 1 << 18
-LEAST_AMAX = 2.0**-100  # This keeps the scale and its reciprocal finite and normal.
+LEAST_SCALE = np.finfo(np.float32).smallest_normal  # Its reciprocal is finite.
 
 
 def normalized(x: Array, rms_weight: Array, rms_eps: float) -> Array:
@@ -68,7 +68,7 @@ def _quantize_last_axes(x: Array, data: Array, scale: Array, amax_limit: float) 
             so_far = amax[tile[: scale.ndim]] if scale.ndim else amax
             np.maximum(so_far, found.max(reduced, keepdims=True), out=so_far)
         np.minimum(amax, np.float32(amax_limit), out=amax)
-        np.maximum(amax, np.float32(LEAST_AMAX), out=amax)
+        np.maximum(amax, largest * LEAST_SCALE, out=amax)
         _encode(x, data, largest, amax)
         np.divide(amax, largest, out=amax)
 

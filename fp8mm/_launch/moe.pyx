@@ -1,6 +1,6 @@
 """Plans and runs a mixture of experts: the scatter, two grouped products, and the weighted sum."""
 
-from libc.stdint cimport int64_t, uintptr_t
+from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 from fp8mm._base.moe cimport (
@@ -13,12 +13,11 @@ from fp8mm._base.tensor cimport (
     BFLOAT16, E4M3, FLOAT32, INT32, PITCH_BYTES, DType, Tensor, ceil_div, element_bytes, element_count, insert_axis,
     make_dense
 )
-from fp8mm._cuda.devices cimport allocate, release
-from fp8mm._cuda.loader cimport first_failure, success
+from fp8mm._cuda.loader cimport success
+from fp8mm._launch.arena cimport Arena, any_scratch, close_arena, open_arena, reserve
 from fp8mm._launch.cubins cimport Kernels, load_kernels
 from fp8mm._launch.rows cimport (
-    SCRATCH_ALIGNMENT, has_contiguous_rows, merge_axes, operand_params, packed_bytes, packed_like, row_count,
-    row_length, scratch_size
+    has_contiguous_rows, merge_axes, operand_params, packed_bytes, packed_like, row_count, row_length
 )
 from fp8mm._launch.staging cimport gemm_scratch_bytes, launch_gemm, plan_gemm
 from fp8mm._launch.submit cimport Geometry, launch_kernel
@@ -48,9 +47,6 @@ cdef extern from "moe_params.h":
 
 cdef enum:
     WARP = 32
-
-# Planning looks only at the alignment of an address.
-cdef char* ANY_SCRATCH = <char*><uintptr_t>SCRATCH_ALIGNMENT
 
 
 cdef inline int64_t slot_count(const MoeProblem* problem) noexcept nogil:
@@ -105,12 +101,6 @@ cdef bint is_copied(const MoeProblem* problem, int role) noexcept nogil:
     return not merge_axes(tensor, 0, tensor.rank - 1, &pitch) or (role == X and not has_contiguous_rows(tensor))
 
 
-cdef inline size_t reserve(MoePlan* plan, size_t size) noexcept nogil:
-    cdef size_t offset = plan.scratch_bytes
-    plan.scratch_bytes += scratch_size(size)
-    return offset
-
-
 cdef bint start_plan(const MoeProblem* problem, MoePlan* plan, GemmProblem* products) noexcept nogil:
     """Lays out all but the products' own scratch memory. Returns whether there is anything to launch."""
     cdef int64_t experts = problem.operands[DOWN].shape[0]
@@ -119,20 +109,22 @@ cdef bint start_plan(const MoeProblem* problem, MoePlan* plan, GemmProblem* prod
     memset(plan, 0, sizeof(MoePlan))
     if element_count(&problem.operands[MOE_OUT]) == 0:
         return False
-    fill_products(products, problem, plan, ANY_SCRATCH)
+    fill_products(products, problem, plan, any_scratch())
     # The results take the place of the first product's input, which is no longer needed by then.
-    plan.codes = plan.results = reserve(plan, packed_bytes(&products[0].operands[A]))
-    plan.scales = reserve(plan, packed_bytes(&products[0].operands[SCALE_A]))
-    plan.scratch_bytes = max(plan.scratch_bytes, scratch_size(packed_bytes(&products[1].operands[OUT])))
-    plan.hidden = reserve(plan, packed_bytes(&products[0].operands[OUT]))
-    plan.rows = reserve(plan, slot_count(problem) * sizeof(int))
-    plan.offsets = reserve(plan, experts * sizeof(int))
+    plan.codes = reserve(&plan.scratch_bytes, packed_bytes(&products[0].operands[A]))
+    plan.scales = reserve(&plan.scratch_bytes, packed_bytes(&products[0].operands[SCALE_A]))
+    cdef size_t result_bytes = 0
+    plan.results = reserve(&result_bytes, packed_bytes(&products[1].operands[OUT]))
+    plan.scratch_bytes = max(plan.scratch_bytes, result_bytes)
+    plan.hidden = reserve(&plan.scratch_bytes, packed_bytes(&products[0].operands[OUT]))
+    plan.rows = reserve(&plan.scratch_bytes, slot_count(problem) * sizeof(int))
+    plan.offsets = reserve(&plan.scratch_bytes, experts * sizeof(int))
     if slot_count(problem) > FEW_SLOTS:
-        plan.lower_ids = reserve(plan, (experts + 1) * ROUTING_CHUNKS * sizeof(int))
+        plan.lower_ids = reserve(&plan.scratch_bytes, (experts + 1) * ROUTING_CHUNKS * sizeof(int))
     for role in range(MOE_ROLE_COUNT):
         if is_copied(problem, role):
             copy = packed_like(&problem.operands[role], NULL)
-            plan.copies[role] = reserve(plan, packed_bytes(&copy))
+            plan.copies[role] = reserve(&plan.scratch_bytes, packed_bytes(&copy))
     return True
 
 
@@ -140,7 +132,7 @@ cdef size_t moe_scratch_bytes(const MoeProblem* problem) noexcept nogil:
     cdef MoePlan plan
     cdef GemmProblem[2] products
     if start_plan(problem, &plan, products):
-        reserve(&plan, max(gemm_scratch_bytes(&products[0]), gemm_scratch_bytes(&products[1])))
+        reserve(&plan.scratch_bytes, max(gemm_scratch_bytes(&products[0]), gemm_scratch_bytes(&products[1])))
     return plan.scratch_bytes
 
 
@@ -151,7 +143,8 @@ cdef Status plan_moe(Device* device, const MoeProblem* problem, MoePlan* plan, C
     cdef Status status = plan_gemm(device, &products[0], &plan.products[0], stream)
     if not status.code:
         status = plan_gemm(device, &products[1], &plan.products[1], stream)
-    plan.product_scratch = reserve(plan, max(plan.products[0].scratch_bytes, plan.products[1].scratch_bytes))
+    cdef size_t product_bytes = max(plan.products[0].scratch_bytes, plan.products[1].scratch_bytes)
+    plan.product_scratch = reserve(&plan.scratch_bytes, product_bytes)
     return status
 
 
@@ -244,10 +237,8 @@ cdef Status launch_moe(
 ) noexcept nogil:
     if plan.scratch_bytes == 0:  # The result is empty.
         return success()
-    if scratch != NULL:
-        return run_through_copies(device, problem, plan, <char*>scratch, stream)
-    cdef Status status = allocate(device, plan.scratch_bytes, stream, &scratch)
-    if status.code:
-        return status
-    status = run_through_copies(device, problem, plan, <char*>scratch, stream)
-    return first_failure(status, release(device, scratch, stream))
+    cdef Arena arena
+    cdef Status status = open_arena(&arena, device, plan.scratch_bytes, scratch, stream)
+    if not status.code:
+        status = run_through_copies(device, problem, plan, arena.memory, stream)
+    return close_arena(&arena, device, status, stream)

@@ -9,12 +9,12 @@ from fp8mm._base.params cimport (
 )
 from fp8mm._base.problem cimport SCALE_BLOCK
 from fp8mm._base.tensor cimport FLOAT32, DType, ceil_div, element_bytes, element_count
-from fp8mm._cuda.devices cimport allocate, release
-from fp8mm._cuda.loader cimport first_failure, success
+from fp8mm._cuda.loader cimport success
+from fp8mm._launch.arena cimport Arena, close_arena, open_arena, reserve
 from fp8mm._launch.cubins cimport NORMALIZE_BLOCKS, NORMALIZE_ROWS, QUANTIZE_BLOCKS, QUANTIZE_ROWS, Quantizer
 from fp8mm._launch.quantize_tiles cimport column_scratch_bytes, launch_columns, launch_squares, suits_columns
 from fp8mm._launch.rows cimport (
-    has_contiguous_rows, merge_axes, operand_params, packed_bytes, packed_like, row_count, row_length, scratch_size
+    has_contiguous_rows, merge_axes, operand_params, packed_bytes, packed_like, row_count, row_length
 )
 from fp8mm._launch.submit cimport Geometry, launch_quantizer
 from fp8mm._launch.walk cimport launch_copy
@@ -35,16 +35,23 @@ cdef inline int64_t segments_per_row(const Tensor* x) noexcept nogil:
     return max(1, ceil_div(row_length(x), SEGMENT_COLUMNS))
 
 
-cdef inline size_t repacked_bytes(const Tensor* x) noexcept nogil:
-    cdef Tensor packed = packed_like(x, NULL)
-    return 0 if is_quantized_in_place(x) else scratch_size(packed_bytes(&packed))
+cdef size_t plan_scratch(const QuantizeProblem* problem, size_t* maxima_offset) noexcept nogil:
+    """Any copy of x comes first. Returns the size of the whole."""
+    cdef Tensor copy
+    cdef size_t size = 0
+    if not is_quantized_in_place(&problem.x):
+        copy = packed_like(&problem.x, NULL)
+        reserve(&size, packed_bytes(&copy))
+    if problem.per_tensor:
+        maxima_offset[0] = reserve(&size, (row_count(&problem.x) * segments_per_row(&problem.x) + 1) * sizeof(float))
+    return size
 
 
 cdef size_t quantize_scratch_bytes(const QuantizeProblem* problem, bint is_static=False) noexcept nogil:
+    cdef size_t maxima_offset
     if not is_static and suits_columns(problem):
         return column_scratch_bytes(problem)
-    cdef int64_t maxima = row_count(&problem.x) * segments_per_row(&problem.x) + 1 if problem.per_tensor else 0
-    return repacked_bytes(&problem.x) + scratch_size(maxima * sizeof(float))
+    return plan_scratch(problem, &maxima_offset)
 
 
 cdef Status launch_step(
@@ -120,10 +127,10 @@ cdef Status quantize_with_scratch(
         params.segment_columns = min(params.columns, <int>SEGMENT_COLUMNS)
     params.items = row_count(&x) * params.segments
 
+    cdef size_t maxima = 0
     if problem.per_tensor:
-        return quantize_whole_tensor(
-            device, &params, x.dtype, problem.data.dtype, <float*>(scratch + repacked_bytes(&problem.x)), stream
-        )
+        plan_scratch(problem, &maxima)
+        return quantize_whole_tensor(device, &params, x.dtype, problem.data.dtype, <float*>(scratch + maxima), stream)
     params.step = SCALE_BY_ROW
     if static_scale != NULL:
         params.step, params.given = SCALE_BY_FACTOR, operand_params(static_scale, 0)
@@ -136,11 +143,8 @@ cdef Status quantize_with_scratch(
 cdef Status launch_quantize(
     Device* device, const QuantizeProblem* problem, void* scratch, CUstream stream
 ) noexcept nogil:
-    cdef size_t size = quantize_scratch_bytes(problem)
-    if scratch != NULL or size == 0:
-        return quantize_with_scratch(device, problem, NULL, <char*>scratch, stream)
-    cdef Status status = allocate(device, size, stream, &scratch)
-    if status.code:
-        return status
-    status = quantize_with_scratch(device, problem, NULL, <char*>scratch, stream)
-    return first_failure(status, release(device, scratch, stream))
+    cdef Arena arena
+    cdef Status status = open_arena(&arena, device, quantize_scratch_bytes(problem), scratch, stream)
+    if not status.code:
+        status = quantize_with_scratch(device, problem, NULL, arena.memory, stream)
+    return close_arena(&arena, device, status, stream)

@@ -2,14 +2,13 @@
 
 from libc.stdint cimport int64_t, uintptr_t
 
-from fp8mm._base.operands cimport OUT, follows_rows
+from fp8mm._base.operands cimport B, follows_rows
 from fp8mm._base.params cimport GATE_RUN, OperandParams
 from fp8mm._base.problem cimport BATCHED, GemmProblem
 from fp8mm._base.tensor cimport PITCH_BYTES, Tensor, ceil_div, element_bytes, leading_count
 
 
 cdef enum:
-    SCRATCH_ALIGNMENT = 256
     LINE_BYTES = 128
 
 
@@ -49,10 +48,6 @@ cdef inline bint has_aligned_rows(const Tensor* tensor, int alignment) noexcept 
         if tensor.shape[axis] > 1:
             bits |= tensor.strides[axis] * element_bytes(tensor.dtype)
     return has_contiguous_rows(tensor) and bits % alignment == 0
-
-
-cdef inline size_t scratch_size(int64_t size) noexcept nogil:
-    return ceil_div(size, SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
 
 
 cdef inline Tensor packed_like(const Tensor* model, char* data) noexcept nogil:
@@ -113,5 +108,5 @@ cdef inline OperandParams operand_params(const Tensor* tensor, int matrix_axes) 
 
 cdef inline int64_t tiled_columns(const GemmProblem* problem) noexcept nogil:
     """Returns N as the tiles cover it. Each half of a gated weight is padded to whole runs."""
-    cdef int64_t columns = row_length(&problem.operands[OUT])
-    return 2 * GATE_RUN * ceil_div(columns, GATE_RUN) if problem.options.gated else columns
+    cdef int64_t columns = problem.operands[B].shape[1]
+    return 2 * GATE_RUN * ceil_div(columns, 2 * GATE_RUN) if problem.options.gated else columns

@@ -1,20 +1,25 @@
 """Plans and runs a whole GEMM: the copies and quantization that its arrays need, and the kernel between them."""
 
+from libc.math cimport INFINITY
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
-from fp8mm._base.operands cimport CODES, OUT, PER_ROW, RMS_WEIGHT, SCALE_A, A, B, is_written, operand
+from fp8mm._base.operands cimport CODES, OUT, PER_ROW, RMS_WEIGHT, SCALE_A, A, B, is_written, operand, scale_role
 from fp8mm._base.params cimport MASKED_STORE
-from fp8mm._base.problem cimport BATCHED, DENSE, GROUPED, SCALE_BLOCK, QuantizeProblem, has, quantizes_input
-from fp8mm._base.tensor cimport E4M3, FLOAT32, PITCH_BYTES, Tensor, ceil_div, dense_like, element_bytes, element_count
-from fp8mm._cuda.devices cimport allocate, release
-from fp8mm._cuda.loader cimport first_failure, success
+from fp8mm._base.problem cimport (
+    BATCHED, DENSE, GROUPED, SCALE_BLOCK, QuantizeProblem, has, quantizes_input, shares_codes
+)
+from fp8mm._base.tensor cimport (
+    E4M3, FLOAT32, PITCH_BYTES, DType, ceil_div, dense_like, element_bytes, element_count, is_fp8, make_dense, swap_axes
+)
+from fp8mm._cuda.loader cimport success
+from fp8mm._launch.arena cimport Arena, any_scratch, close_arena, open_arena, reserve
 from fp8mm._launch.gemm cimport epilogue_of, launch_gemm_kernel, pick_store
 from fp8mm._launch.hardware cimport find_hardware
 from fp8mm._launch.quantize cimport quantize_scratch_bytes, quantize_with_scratch
 from fp8mm._launch.rows cimport (
     Matrices, find_matrices, has_aligned_rows, matrix_axes_of, packed_bytes, packed_like, row_count, row_length,
-    scratch_size, tiled_columns
+    tiled_columns
 )
 from fp8mm._launch.slices cimport launch_slices, slice_sum_bytes
 from fp8mm._launch.tensor_maps cimport UNEVEN_ROWS, why_tma_cannot_address
@@ -29,9 +34,9 @@ cdef enum:
     MOST_FUSED_K = 8192
 
 
-cdef inline bint quantizes_first(const GemmProblem* problem, const GemmPlan* plan) noexcept nogil:
-    """Whether a is quantized by a separate kernel, before the GEMM."""
-    return quantizes_input(problem) and not plan.is_fused and row_length(&problem.operands[A]) > 0
+cdef inline DType format_of(const GemmProblem* problem, int role) noexcept nogil:
+    """Returns the format in which the tensor cores read A or B."""
+    return problem.operands[role].dtype if is_fp8(problem.operands[role].dtype) else E4M3
 
 
 cdef bint is_worth_fusing(const GemmProblem* problem) noexcept nogil:
@@ -44,27 +49,116 @@ cdef bint is_worth_fusing(const GemmProblem* problem) noexcept nogil:
         quantizes_input(problem) and row_count(x) == 1 and 0 < row_length(x) <= MOST_FUSED_K
         and row_length(x) * element_bytes(x.dtype) % PITCH_BYTES == 0
         and problem.grouping == DENSE
-        and problem.operands[B].dtype == E4M3  # Fused variants are compiled only for these weights.
+        and format_of(problem, B) == E4M3  # Fused variants are compiled only for these weights.
         and not problem.block_columns and not has(problem, RMS_WEIGHT)
     )
 
 
+cdef inline Tensor distinct_matrices(const GemmProblem* problem, int role) noexcept nogil:
+    """A matrix of b that all groups share is quantized or repacked once."""
+    cdef Tensor tensor = problem.operands[role]
+    if role == B and tensor.strides[0] == 0:
+        tensor.shape[0] = 1
+    return tensor
+
+
+cdef void lay_out_quantized(const GemmProblem* problem, int role, Quantization* layout) noexcept nogil:
+    """The scales are as a QuantizeProblem has them."""
+    cdef Tensor* scales = &layout.scales
+    scales[0] = distinct_matrices(problem, role)
+    scales.dtype = E4M3
+    layout.codes = packed_like(scales, NULL)
+    scales.dtype = FLOAT32
+    scales.shape[scales.rank - 1] = ceil_div(row_length(scales), SCALE_BLOCK) if problem.block_columns else 1
+    if role == B and problem.block_columns:
+        scales.shape[1] = ceil_div(scales.shape[1], problem.block_columns)
+    make_dense(scales)
+
+
+cdef inline bint has_fixed_scale(const GemmProblem* problem, int role) noexcept nogil:
+    """Only a floating a can have one."""
+    return has(problem, scale_role(role))
+
+
+cdef void fill_quantization(
+    QuantizeProblem* quantization, const GemmProblem* problem, const GemmPlan* plan, int role, char* scratch
+) noexcept nogil:
+    cdef const Quantization* layout = &plan.quantizations[role]
+    quantization.x, quantization.data = distinct_matrices(problem, role), layout.codes
+    quantization.data.data = scratch + layout.codes_offset
+    quantization.scale = NULL if has_fixed_scale(problem, role) else <float*>(scratch + layout.scales_offset)
+    quantization.per_tensor, quantization.other_way = False, NULL
+    quantization.amax_limit = problem.options.amax_limit if role == A else INFINITY
+    quantization.block_rows = problem.block_columns != 0 if role == A else problem.block_columns
+    quantization.normalizes = role == A and has(problem, RMS_WEIGHT)
+    if quantization.normalizes:
+        quantization.rms_weight, quantization.rms_eps = problem.operands[RMS_WEIGHT], problem.options.rms_eps
+
+
+cdef inline bint has_own_codes(const GemmPlan* plan, int role) noexcept nogil:
+    return plan.is_quantized[role] and not (role == B and plan.shares_codes)
+
+
+cdef void plan_quantizations(const GemmProblem* problem, GemmPlan* plan) noexcept nogil:
+    cdef QuantizeProblem quantization
+    cdef Quantization* layout
+    cdef size_t most_scratch = 0
+    cdef int role
+    if row_length(&problem.operands[A]) == 0:
+        return
+    plan.is_quantized[A] = quantizes_input(problem) and not plan.is_fused
+    plan.is_quantized[B] = not is_fp8(problem.operands[B].dtype)
+    plan.shares_codes = plan.is_quantized[A] and shares_codes(problem)
+    for role in range(B + 1):
+        if not plan.is_quantized[role]:
+            continue
+        layout = &plan.quantizations[role]
+        lay_out_quantized(problem, role, layout)
+        if not has_own_codes(plan, role):
+            layout.codes_offset = plan.quantizations[A].codes_offset
+            layout.scales_offset = plan.quantizations[A].scales_offset
+            continue
+        layout.codes_offset = reserve(&plan.scratch_bytes, packed_bytes(&layout.codes))
+        if not has_fixed_scale(problem, role):
+            layout.scales_offset = reserve(&plan.scratch_bytes, packed_bytes(&layout.scales))
+        fill_quantization(&quantization, problem, plan, role, any_scratch())
+        most_scratch = max(most_scratch, quantize_scratch_bytes(&quantization, has_fixed_scale(problem, role)))
+    plan.quantize_offset = reserve(&plan.scratch_bytes, most_scratch)
+
+
+cdef inline void share_among_groups(Tensor* stack, int groups) noexcept nogil:
+    if stack.shape[0] == 1:
+        stack.shape[0], stack.strides[0] = groups, 0
+
+
+cdef void replace_floats(GemmProblem* problem, const GemmPlan* plan, int role, char* scratch) noexcept nogil:
+    """Puts the codes and the scales in the place of a quantized operand."""
+    cdef const Quantization* layout = &plan.quantizations[role]
+    cdef Tensor* codes = &problem.operands[role]
+    cdef Tensor* scales = &problem.operands[scale_role(role)]
+    codes[0] = layout.codes
+    codes.data = scratch + layout.codes_offset
+    if has_fixed_scale(problem, role):
+        return
+    problem.given |= 1 << scale_role(role)
+    scales[0] = layout.scales
+    scales.data = scratch + layout.scales_offset
+    if role == B:
+        swap_axes(scales, 1, 2)
+        share_among_groups(codes, problem.groups)
+        share_among_groups(scales, problem.groups)
+
+
 cdef inline bint may_be_staged(const GemmProblem* problem, int role) noexcept nogil:
     """This quickly rules out most operands: with one axis of rows, the rows are evenly spaced."""
-    if role in (A, B) or (role == SCALE_A and quantizes_input(problem)):
-        return True
-    return has(problem, role) and problem.operands[role].rank > matrix_axes_of(problem, role) + 2
+    return role in (A, B) or (has(problem, role) and problem.operands[role].rank > matrix_axes_of(problem, role) + 2)
 
 
 cdef const char* why_staged(const GemmProblem* problem, const GemmPlan* plan, int role) noexcept nogil:
     """Returns why the kernel cannot use an operand where it is, or NULL if it can."""
     cdef const Tensor* tensor = &problem.operands[role]
     cdef Matrices matrices
-    if role == A and quantizes_first(problem, plan):
-        return "it is quantized"
-    if role == SCALE_A and quantizes_first(problem, plan) and not has(problem, role):
-        return "it is computed"
-    if not has(problem, role) or element_count(tensor) == 0:
+    if element_count(tensor) == 0:
         return NULL
     if role == B and tiled_columns(problem) != tensor.shape[1]:
         return "its halves are not multiples of 8 rows"
@@ -72,47 +166,22 @@ cdef const char* why_staged(const GemmProblem* problem, const GemmPlan* plan, in
         if not has_aligned_rows(tensor, PITCH_BYTES):
             return "it is strided or unaligned"
     elif operand(role).types == CODES:
-        return why_tma_cannot_address(tensor, matrix_axes_of(problem, role))
+        if not plan.is_quantized[role]:
+            return why_tma_cannot_address(tensor, matrix_axes_of(problem, role))
     elif not find_matrices(tensor, matrix_axes_of(problem, role), &matrices):
         return UNEVEN_ROWS
     return NULL
 
 
-cdef Tensor staged_layout(const GemmProblem* problem, const GemmPlan* plan, int role) noexcept nogil:
+cdef Tensor staged_layout(const GemmProblem* problem, int role) noexcept nogil:
     """Lays out what takes an operand's place in scratch memory. The caller sets its address."""
-    cdef Tensor model = problem.operands[role if has(problem, role) else A]
-    if role == A and quantizes_first(problem, plan):
-        model.dtype = E4M3
-    elif role == B:
-        model.shape[1] = tiled_columns(problem)
-        if model.strides[0] == 0:
-            model.shape[0] = 1  # A matrix that all groups share is repacked once.
-    elif not has(problem, role):  # These are the scales that quantizing a gives.
-        model.dtype = FLOAT32
-        model.shape[model.rank - 1] = ceil_div(row_length(&model), SCALE_BLOCK) if problem.block_columns else 1
+    cdef Tensor model = distinct_matrices(problem, role)
+    if role == B:
+        model.dtype, model.shape[1] = format_of(problem, B), tiled_columns(problem)
     return dense_like(&model, model.dtype) if operand(role).shape == PER_ROW else packed_like(&model, NULL)
 
 
-cdef inline size_t reserve(GemmPlan* plan, size_t size) noexcept nogil:
-    """Returns the offset of this much more scratch memory."""
-    cdef size_t offset = plan.scratch_bytes
-    plan.scratch_bytes += scratch_size(size)
-    return offset
-
-
-cdef QuantizeProblem input_quantization(const GemmProblem* problem, const Tensor* codes, float* scale) noexcept nogil:
-    cdef QuantizeProblem quantization
-    memset(&quantization, 0, sizeof(quantization))
-    quantization.x, quantization.data, quantization.scale = problem.operands[A], codes[0], scale
-    quantization.amax_limit, quantization.block_rows = problem.options.amax_limit, problem.block_columns != 0
-    if has(problem, RMS_WEIGHT):
-        quantization.normalizes, quantization.rms_eps = True, problem.options.rms_eps
-        quantization.rms_weight = problem.operands[RMS_WEIGHT]
-    return quantization
-
-
 cdef void plan_detours(const GemmProblem* problem, GemmPlan* plan) noexcept nogil:
-    cdef QuantizeProblem quantization
     cdef Tensor layout
     cdef int role
     for role in range(ROLE_COUNT):
@@ -120,12 +189,8 @@ cdef void plan_detours(const GemmProblem* problem, GemmPlan* plan) noexcept nogi
             continue
         plan.detours[role].reason = why_staged(problem, plan, role)
         if plan.detours[role].reason != NULL:
-            layout = staged_layout(problem, plan, role)
-            plan.detours[role].offset = reserve(plan, packed_bytes(&layout))
-    if quantizes_first(problem, plan):
-        layout = staged_layout(problem, plan, A)
-        quantization = input_quantization(problem, &layout, NULL)
-        plan.quantize_offset = reserve(plan, quantize_scratch_bytes(&quantization, has(problem, SCALE_A)))
+            layout = staged_layout(problem, role)
+            plan.detours[role].offset = reserve(&plan.scratch_bytes, packed_bytes(&layout))
 
 
 cdef Scales scales_of(const GemmProblem* problem) noexcept nogil:
@@ -146,24 +211,24 @@ cdef GemmShape shape_of(const GemmProblem* problem, const GemmPlan* plan) noexce
         k=row_length(a),
         groups=problem.groups,
         has_offsets=problem.grouping == GROUPED,
-        a_format=E4M3 if quantizes_input(problem) else a.dtype,
-        b_format=problem.operands[B].dtype,
+        a_format=format_of(problem, A),
+        b_format=format_of(problem, B),
         is_fused=plan.is_fused,
         accumulation=problem.options.accumulation,
         scales=scales_of(problem),
         epilogue=epilogue_of(problem),
         gated=problem.options.gated,
-        may_slice=True,
         result_bytes=element_bytes(out.dtype),
     )
 
 
 cdef bint start_plan(const GemmProblem* problem, GemmPlan* plan, GemmShape* shape) noexcept nogil:
     """Plans what does not depend on the device. Returns whether there is anything to launch."""
-    memset(plan, 0, sizeof(GemmPlan))
+    memset(plan, 0, sizeof(GemmPlan) - sizeof(plan.quantizations))  # Most calls have no use for the last field.
     plan.is_empty = element_count(&problem.operands[OUT]) == 0
     if not plan.is_empty:
         plan.is_fused = is_worth_fusing(problem)
+        plan_quantizations(problem, plan)
         plan_detours(problem, plan)
         shape[0] = shape_of(problem, plan)
     return not plan.is_empty
@@ -173,13 +238,11 @@ cdef size_t gemm_scratch_bytes(const GemmProblem* problem) noexcept nogil:
     cdef GemmPlan plan
     cdef GemmShape shape
     if start_plan(problem, &plan, &shape) and most_slices(&shape) > 1:
-        reserve(&plan, slice_sum_bytes(problem, most_slices(&shape)))
+        reserve(&plan.scratch_bytes, slice_sum_bytes(problem, most_slices(&shape)))
     return plan.scratch_bytes
 
 
-cdef Status plan_gemm(
-    Device* device, const GemmProblem* problem, GemmPlan* plan, CUstream stream, bint may_slice=True
-) noexcept nogil:
+cdef Status plan_gemm(Device* device, const GemmProblem* problem, GemmPlan* plan, CUstream stream) noexcept nogil:
     cdef const Hardware* hardware
     cdef GemmShape shape
     if not start_plan(problem, plan, &shape):
@@ -187,21 +250,21 @@ cdef Status plan_gemm(
     cdef Status status = find_hardware(device, stream, &hardware)
     if status.code:
         return status
-    shape.may_slice = may_slice
     choose(hardware, &shape, &plan.choice)
     if plan.choice.k_slices > 1:
-        plan.slices_offset = reserve(plan, slice_sum_bytes(problem, plan.choice.k_slices))
+        plan.slices_offset = reserve(&plan.scratch_bytes, slice_sum_bytes(problem, plan.choice.k_slices))
     return status
 
 
-cdef Status quantize_input(
-    Device* device, const GemmProblem* problem, const GemmProblem* staged, char* scratch, CUstream stream
+cdef Status quantize_operand(
+    Device* device, const GemmProblem* problem, const GemmPlan* plan, int role, char* scratch, CUstream stream
 ) noexcept nogil:
-    cdef const Tensor* scale = &staged.operands[SCALE_A]
-    cdef bint is_static = has(problem, SCALE_A)
-    cdef float* computed = NULL if is_static else <float*>scale.data
-    cdef QuantizeProblem quantization = input_quantization(problem, &staged.operands[A], computed)
-    return quantize_with_scratch(device, &quantization, scale if is_static else NULL, scratch, stream)
+    cdef const Tensor* fixed_scale = NULL
+    cdef QuantizeProblem quantization
+    if has_fixed_scale(problem, role):
+        fixed_scale = &problem.operands[SCALE_A]
+    fill_quantization(&quantization, problem, plan, role, scratch)
+    return quantize_with_scratch(device, &quantization, fixed_scale, scratch + plan.quantize_offset, stream)
 
 
 cdef inline Tensor in_halves(const Tensor* weight, int64_t rows) noexcept nogil:
@@ -214,11 +277,15 @@ cdef inline Tensor in_halves(const Tensor* weight, int64_t rows) noexcept nogil:
     return halves
 
 
-cdef Status repack(Device* device, const GemmProblem* problem, int role, Tensor staged, CUstream stream) noexcept nogil:
+cdef Status take_detour(Device* device, GemmProblem* problem, int role, char* place, CUstream stream) noexcept nogil:
+    """Moves an operand to its place in scratch memory. An input is copied there."""
     cdef Tensor source = problem.operands[role]
+    cdef Tensor target = staged_layout(problem, role)
+    target.data = place
+    problem.operands[role] = target
     if role == B and problem.options.gated:
-        staged, source = in_halves(&staged, source.shape[1] // 2), in_halves(&source, source.shape[1] // 2)
-    return launch_copy(device, &source, &staged, stream)
+        target, source = in_halves(&target, source.shape[1] // 2), in_halves(&source, source.shape[1] // 2)
+    return success() if is_written(role) else launch_copy(device, &source, &target, stream)
 
 
 cdef Status run_through_scratch(
@@ -226,18 +293,15 @@ cdef Status run_through_scratch(
 ) noexcept nogil:
     cdef GemmProblem staged = problem[0]
     cdef Status status = success()
-    cdef bint quantizes = quantizes_first(problem, plan)
     cdef int role
+    for role in range(B, A - 1, -1):
+        if not status.code and has_own_codes(plan, role):
+            status = quantize_operand(device, problem, plan, role, scratch, stream)
+        if plan.is_quantized[role]:
+            replace_floats(&staged, plan, role, scratch)
     for role in range(ROLE_COUNT):
-        if plan.detours[role].reason == NULL:
-            continue
-        staged.given |= 1 << role
-        staged.operands[role] = staged_layout(problem, plan, role)
-        staged.operands[role].data = scratch + plan.detours[role].offset
-        if not status.code and not is_written(role) and not (quantizes and role in (A, SCALE_A)):
-            status = repack(device, problem, role, staged.operands[role], stream)
-    if not status.code and quantizes:
-        status = quantize_input(device, problem, &staged, scratch + plan.quantize_offset, stream)
+        if not status.code and plan.detours[role].reason != NULL:
+            status = take_detour(device, &staged, role, scratch + plan.detours[role].offset, stream)
     if not status.code and plan.choice.k_slices > 1:
         status = launch_slices(device, &staged, &plan.choice, scratch + plan.slices_offset, stream)
     elif not status.code:
@@ -254,21 +318,23 @@ cdef Status launch_gemm(
         return success()
     if plan.scratch_bytes == 0:
         return launch_gemm_kernel(device, problem, &plan.choice, stream)
-    if scratch != NULL:
-        return run_through_scratch(device, problem, plan, <char*>scratch, stream)
-    cdef Status status = allocate(device, plan.scratch_bytes, stream, &scratch)
-    if status.code:
-        return status
-    status = run_through_scratch(device, problem, plan, <char*>scratch, stream)
-    return first_failure(status, release(device, scratch, stream))
+    cdef Arena arena
+    cdef Status status = open_arena(&arena, device, plan.scratch_bytes, scratch, stream)
+    if not status.code:
+        status = run_through_scratch(device, problem, plan, arena.memory, stream)
+    return close_arena(&arena, device, status, stream)
 
 
 cdef tuple describe_repacking(const GemmPlan* plan):
     cdef int role
-    return tuple([
-        f"{operand(role).name.decode()}: {plan.detours[role].reason.decode()}"
-        for role in range(ROLE_COUNT) if plan.detours[role].reason != NULL
-    ])
+    steps = []
+    for role in range(ROLE_COUNT):
+        name = operand(role).name.decode()
+        if role in (A, B) and plan.is_quantized[role]:
+            steps.append(f"{name}: it is quantized" if has_own_codes(plan, role) else "b: it shares the codes of a")
+        if plan.detours[role].reason != NULL:
+            steps.append(f"{name}: {plan.detours[role].reason.decode()}")
+    return tuple(steps)
 
 
 cdef object describe_gemm(const GemmProblem* problem, const GemmPlan* plan, int ordinal):
@@ -277,7 +343,7 @@ cdef object describe_gemm(const GemmProblem* problem, const GemmPlan* plan, int 
     cdef const Variant* variant = &variants[plan.choice.variant]
     cdef Tensor out = problem.operands[OUT]
     if plan.detours[OUT].reason != NULL:
-        out = staged_layout(problem, plan, OUT)
+        out = staged_layout(problem, OUT)
     cdef int store = MASKED_STORE if plan.choice.k_slices > 1 else pick_store(problem, &out, &plan.choice)
     return Plan(
         backend="cuda",

@@ -70,7 +70,6 @@ def candidates(
         "scales": catalog.SCALES_CODES[scales],
         "epilogue": EPILOGUES.index(epilogue),
         "gated": gated,
-        "may_slice": True,
         "result_bytes": result_bytes,
     }
     found = search.candidates(hardware or describe(0), shape)

@@ -150,13 +150,13 @@ cdef Call read_operands(
     Request* request, Entry entry, a, b, scale_a, scale_b, bias, offsets, residual, out_scale, rms_weight, out, device,
     stream
 ):
-    """There is an argument for each role, in order. They are borrowed, since a tuple of them is slow to build."""
+    """The arguments are in the order of their roles. They are borrowed, since a tuple of them is slow to build."""
     cdef int role, traits
     request.entry, request.b_is_transposed = entry, entry == LINEAR
     request.packings[A].is_known = request.packings[B].is_known = False
     cdef (PyObject*)[ROLE_COUNT] arguments = [
         <PyObject*>a, <PyObject*>b, <PyObject*>scale_a, <PyObject*>scale_b, <PyObject*>bias, <PyObject*>offsets,
-        <PyObject*>residual, <PyObject*>out_scale, <PyObject*>rms_weight, <PyObject*>out
+        <PyObject*>residual, <PyObject*>out_scale, <PyObject*>rms_weight, <PyObject*>out, <PyObject*>None
     ]
     for role in A, B:
         if type(<object>arguments[role]) is Quantized or isinstance(<object>arguments[role], tuple):

@@ -1,31 +1,22 @@
 """Hands a checked problem to the CPU or to the GPU, by way of copies if its arrays are on the host."""
 
-from libc.math cimport INFINITY
-from libc.stdint cimport uintptr_t
-from libc.string cimport memset
-
 from fp8mm._arrays.storage cimport download, upload, upload_layout
 from fp8mm._arrays.views cimport HOST, as_numpy
-from fp8mm._base.operands cimport OUT, ROLE_COUNT, SCALE_B, B, is_written, operand
-from fp8mm._base.problem cimport BATCHED, INVARIANT, has
-from fp8mm._base.tensor cimport E4M3, Tensor, dense_like, element_count, is_dense, is_fp8, make_dense, swap_axes
-from fp8mm._cuda.devices cimport allocate, release
+from fp8mm._base.operands cimport OUT, ROLE_COUNT, A, B, operand
+from fp8mm._base.problem cimport BATCHED, INVARIANT, has, multiplies_itself, shares_codes
+from fp8mm._base.tensor cimport Tensor, dense_like, element_count, is_dense, make_dense, raise_rank
 from fp8mm._cuda.loader cimport Status, raise_for
+from fp8mm._launch.arena cimport SCRATCH_ALIGNMENT, any_scratch
 from fp8mm._launch.quantize cimport launch_quantize, quantize_scratch_bytes
 from fp8mm._launch.quantize_tiles cimport suits_columns
-from fp8mm._launch.rows cimport packed_bytes, packed_like, scratch_size
 from fp8mm._launch.staging cimport GemmPlan, describe_gemm, launch_gemm, plan_gemm
 from fp8mm._launch.walk cimport launch_copy, launch_dequantize
 from fp8mm._ops.options cimport spell_options
 from fp8mm._ops.quantization cimport scale_layout
 
 import sys
-from dataclasses import replace
 
 from fp8mm._plan import Plan
-
-cdef enum:
-    FRESH_ADDRESS = 256  # This stands for an allocation that `explain` does not make.
 
 
 cdef object on_cpu(str name):
@@ -52,18 +43,15 @@ cdef int cpu_gemm(const GemmProblem* problem) except -1:
         for role in range(ROLE_COUNT) if has(problem, role)
     }
     layout = {"is_batched": problem.grouping == BATCHED, "block_columns": problem.block_columns}
-    on_cpu("multiply")(**operands, **layout, **spell_options(&problem.options))
+    on_cpu("multiply")(**operands, **layout, shares_codes=shares_codes(problem), **spell_options(&problem.options))
     return 0
 
 
-cdef int stage_input(Call call, Tensor* tensor, bint copy) except -1:
+cdef int stage_input(Call call, Tensor* tensor) except -1:
     """Makes a host tensor describe its copy on the device. A number, or an empty array, needs none."""
     cdef Tensor source = tensor[0]
     tensor[0] = upload_layout(&source, True)
     if source.data == NULL:
-        return 0
-    if not copy:
-        tensor.data = <char*><uintptr_t>FRESH_ADDRESS
         return 0
     call.new_temporary(tensor)
     return upload(call.device, &source, tensor, call.stream)
@@ -75,10 +63,22 @@ cdef int stage_output(Call call, Tensor* tensor) except -1:
 
 
 cdef int stage_gemm_inputs(Call call, GemmProblem* problem, unsigned on_host, bint copy) except -1:
+    """Without `copy`, each array only gets the layout of its copy, and an address that is its own."""
+    cdef bint shares_copy = multiplies_itself(problem)
+    cdef Tensor* tensor
     cdef int role
-    for role in range(ROLE_COUNT):
-        if on_host >> role & 1 and not is_written(role):
-            stage_input(call, &problem.operands[role], copy)
+    for role in range(OUT):
+        tensor = &problem.operands[role]
+        if not on_host >> role & 1:
+            continue
+        if role == B and shares_copy:
+            tensor[0] = problem.operands[A]
+            raise_rank(tensor, 3)
+        elif copy:
+            stage_input(call, tensor)
+        else:
+            tensor[0] = upload_layout(tensor, True)
+            tensor.data = any_scratch() + role * SCRATCH_ALIGNMENT
     return 0
 
 
@@ -97,90 +97,39 @@ cdef int gpu_gemm(Call call, const GemmProblem* problem) except -1:
     return raise_for(status)
 
 
-cdef inline bint quantizes_b(const GemmProblem* problem) noexcept:
-    return not is_fp8(problem.operands[B].dtype) and element_count(&problem.operands[OUT]) > 0
-
-
-cdef size_t place_quantized_b(GemmProblem* problem, QuantizeProblem* quantization, char* memory) noexcept:
-    """Lays out the codes and scales of a floating b in `memory`, points the product at them, and returns their size."""
-    cdef Tensor* b = &problem.operands[B]
-    cdef Tensor* scales = &problem.operands[SCALE_B]
-    memset(quantization, 0, sizeof(QuantizeProblem))
-    if b.strides[0] == 0:
-        b.shape[0] = 1  # A matrix that all groups share is quantized once.
-    quantization.x, quantization.amax_limit, quantization.block_rows = b[0], INFINITY, problem.block_columns
-    b.dtype = E4M3
-    b[0] = quantization.data = packed_like(b, memory)
-    cdef size_t code_bytes = scratch_size(packed_bytes(b))
-    scales[0] = scale_layout(b, 2, quantization.block_rows)
-    cdef size_t scale_bytes = packed_bytes(scales)
-    scales.data = memory + code_bytes
-    quantization.scale = <float*>scales.data
-    swap_axes(scales, 1, 2)
-    if b.shape[0] == 1:
-        b.shape[0] = scales.shape[0] = problem.groups
-        b.strides[0] = scales.strides[0] = 0
-    problem.given |= 1 << SCALE_B
-    return code_bytes + scale_bytes
-
-
-cdef int gpu_gemm_of_floating_b(Call call, GemmProblem* problem) except -1:
-    cdef QuantizeProblem quantization
-    cdef GemmProblem trial = problem[0]
-    cdef size_t size = place_quantized_b(&trial, &quantization, NULL)
-    cdef void* memory
-    owner = call.new_scratch(size, &memory)
-    if owner is None:
-        raise_for(allocate(call.device, size, call.stream, &memory))
-    try:
-        place_quantized_b(problem, &quantization, <char*>memory)
-        gpu_quantize(call, &quantization)
-        gpu_gemm(call, problem)
-    finally:
-        if owner is None:
-            raise_for(release(call.device, memory, call.stream))
+cdef int gpu_gemm_through_copies(Call call, GemmProblem* problem, unsigned on_host) except -1:
+    cdef GemmProblem given = problem[0]
+    cdef int role
+    stage_gemm_inputs(call, problem, on_host, True)
+    for role in range(OUT, ROLE_COUNT):
+        if on_host >> role & 1:
+            stage_output(call, &problem.operands[role])
+    gpu_gemm(call, problem)
+    for role in range(OUT, ROLE_COUNT):
+        if on_host >> role & 1:
+            download(call.device, &problem.operands[role], &given.operands[role], call.stream)
     return 0
 
 
 cdef int run_gemm(Call call, GemmProblem* problem, unsigned on_host) except -1:
-    cdef Tensor* result = &problem.operands[OUT]
-    cdef Tensor out
     if call.device == NULL:
-        return cpu_gemm(problem) if element_count(result) else 0
-    if on_host:
-        stage_gemm_inputs(call, problem, on_host, True)
-    if on_host >> OUT & 1:
-        out = result[0]
-        stage_output(call, result)
-    if quantizes_b(problem):
-        gpu_gemm_of_floating_b(call, problem)
-    else:
-        gpu_gemm(call, problem)
-    return download(call.device, result, &out, call.stream) if on_host >> OUT & 1 else 0
+        return cpu_gemm(problem) if element_count(&problem.operands[OUT]) else 0
+    return gpu_gemm_through_copies(call, problem, on_host & problem.given) if on_host else gpu_gemm(call, problem)
 
 
 cdef object explain_gemm(Call call, GemmProblem* problem, unsigned on_host):
-    cdef QuantizeProblem quantization
     cdef GemmPlan plan
     cdef Status status
-    cdef size_t b_bytes = 0
     if call.device == NULL:
         kernel = "reference" if problem.options.accumulation == INVARIANT else "blas"
         return Plan(backend="cpu", device="cpu", kernel=kernel, promotes=True)
     stage_gemm_inputs(call, problem, on_host, False)
     if on_host >> OUT & 1:
         problem.operands[OUT] = dense_like(&problem.operands[OUT], problem.operands[OUT].dtype)
-    if quantizes_b(problem):
-        b_bytes = place_quantized_b(problem, &quantization, <char*><uintptr_t>FRESH_ADDRESS)
-        b_bytes += quantize_scratch_bytes(&quantization)
     with nogil:
         status = plan_gemm(call.device, problem, &plan, call.stream)
     raise_for(status)
-    described = describe_gemm(problem, &plan, call.device.ordinal)
-    if not b_bytes:
-        return described
-    repacking = (*described.repacking, "b: it is quantized")
-    return replace(described, repacking=repacking, scratch_bytes=described.scratch_bytes + b_bytes)
+    return describe_gemm(problem, &plan, call.device.ordinal)
 
 
 cdef int gpu_quantize(Call call, const QuantizeProblem* problem) except -1:
@@ -208,7 +157,7 @@ cdef int gpu_quantize_dense(Call call, QuantizeProblem* problem) except -1:
 
 cdef int run_quantize(Call call, QuantizeProblem* problem, bint rms_weight_is_on_host) except -1:
     if call.device != NULL and rms_weight_is_on_host:
-        stage_input(call, &problem.rms_weight, True)
+        stage_input(call, &problem.rms_weight)
     if call.home != HOST:
         return gpu_quantize_dense(call, problem) if call.framework.needs_dense_results else gpu_quantize(call, problem)
     cdef Tensor data = problem.data
@@ -225,7 +174,7 @@ cdef int run_quantize(Call call, QuantizeProblem* problem, bint rms_weight_is_on
             rms_eps=problem.rms_eps,
         )
         return 0
-    stage_input(call, &problem.x, True)
+    stage_input(call, &problem.x)
     stage_output(call, &problem.data)
     stage_output(call, &device_scales)
     problem.scale = <float*>device_scales.data
@@ -250,9 +199,9 @@ cdef int run_dequantize(Call call, DequantizeProblem* problem, bint scale_is_on_
         on_cpu("dequantize")(as_numpy(&problem.data), as_numpy(&problem.scale), as_numpy(&out), blocked_axes)
         return 0
     if scale_is_on_host:
-        stage_input(call, &problem.scale, True)
+        stage_input(call, &problem.scale)
     if call.home == HOST:
-        stage_input(call, &problem.data, True)
+        stage_input(call, &problem.data)
         stage_output(call, &problem.out)
     with nogil:
         status = launch_dequantize(call.device, problem, call.stream)

@@ -7,7 +7,7 @@ from libc.stdint cimport int64_t
 
 from fp8mm._arrays.views cimport ABSENT, HOST, as_numpy, dtype_name, shape_of, view_dtype_name
 from fp8mm._base.operands cimport (
-    FLOATS, OFFSETS, OUT, OUT_SCALE, PER_COLUMN, PER_DEPTH, PER_GROUP, PER_RESULT, RESULTS, ROLE_COUNT, ROW_NUMBERS,
+    FLOATS, INTEGERS, OFFSETS, OUT, OUT_SCALE, PER_COLUMN, PER_DEPTH, PER_GROUP, PER_RESULT, RESULTS, ROLE_COUNT,
     SCALE_B, SINGLE, A, B, ShapeClass, Types, operand, scale_role
 )
 from fp8mm._base.problem cimport MAX_EXTENT, MAX_GROUPS
@@ -121,6 +121,8 @@ cdef int check_ranks(const Request* request) except -1:
             raise ValueError(f"{shape_text(b)}; it must be [G, K, N], one matrix for each of at least one group.")
     elif b.tensor.rank == 0:
         raise ValueError(f"{shape_text(b)}; it must be [..., K, N] or [K].")
+    elif b.tensor.rank == 1 and request.options.best:
+        raise ValueError(f"{shape_text(b)}; it must be [..., K, N], with a column for each candidate.")
     return check_batches_broadcast(a, b)
 
 
@@ -140,6 +142,8 @@ cdef int check_extents(const Request* request) except -1:
     check_limit(b, "N", column_count(request), MAX_EXTENT)
     if request.options.gated and column_count(request) % 2:
         raise ValueError(f"{shape_text(b)}; with gated=True, N must be even: the gate's columns, then as many more.")
+    if request.options.best > column_count(request):
+        raise ValueError(f"k is {request.options.best}, but {shape_text(b)}; k must be at most N, its last size.")
     cdef int64_t matrices = leading_count(&b.tensor, b.tensor.rank - 2)
     if not is_plain(request) and matrices != 1:
         result = result_layout(request, FLOAT32)
@@ -159,7 +163,7 @@ cdef int check_rms_weight(const View* weight, const View* x) except -1:
 cdef int check_type(const View* view, Types types) except -1:
     if types == FLOATS:
         check_floating(view)
-    elif types == ROW_NUMBERS and view.tensor.dtype not in (INT32, INT64):
+    elif types == INTEGERS and view.tensor.dtype not in (INT32, INT64):
         raise TypeError(f"{view.name} has dtype {view_dtype_name(view)}; it must be int32 or int64. Cast it.")
     elif types == RESULTS and not is_output_type(view.tensor.dtype) and view.tensor.dtype not in (E4M3, E5M2, UINT8):
         raise TypeError(f"{view.name} has dtype {view_dtype_name(view)}; it must be bfloat16, float16, float32 or FP8.")

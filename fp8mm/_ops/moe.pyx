@@ -46,7 +46,7 @@ cdef int run_moe(Call call, const MoeRequest* request) except -1:
         return cpu_moe(&problem)
     for role in range(MOE_OUT):
         if is_host_array(&request.views[role]):
-            stage_input(call, &problem.operands[role], True)
+            stage_input(call, &problem.operands[role])
     if (call.home if out.form == ABSENT else out.ordinal) != HOST:
         return gpu_moe(call, &problem)
     cdef Tensor on_host = problem.operands[MOE_OUT]

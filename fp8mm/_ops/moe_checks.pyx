@@ -8,7 +8,7 @@ from fp8mm._base.moe cimport EXPERT_IDS, EXPERT_WEIGHTS, MAX_EXPERTS, X, moe_nam
 from fp8mm._base.problem cimport MAX_EXTENT
 from fp8mm._base.tensor cimport (
     E5M2, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType, dense_like, element_count, extents_broadcast, extents_match,
-    leading_count
+    is_same_array, leading_count
 )
 from fp8mm._ops.arguments cimport unpack
 from fp8mm._ops.array_checks cimport (
@@ -16,7 +16,7 @@ from fp8mm._ops.array_checks cimport (
 )
 from fp8mm._ops.blocks cimport Block, grid_of, is_grid_of
 from fp8mm._ops.options cimport format_name, parse_options, parse_out_dtype
-from fp8mm._ops.overlap cimport check_disjoint, check_writable, is_same_array
+from fp8mm._ops.overlap cimport check_disjoint, check_writable
 
 from fp8mm._ops.quantized import Quantized
 

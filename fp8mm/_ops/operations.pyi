@@ -38,6 +38,19 @@ def matmul(
     stream: object = None,
     **options: Unpack[_BiasedOptions],
 ) -> _Array: ...
+def matmul_topk(
+    a: Quantized[_Array] | _Array,
+    b: _AnyArray,
+    k: SupportsIndex,
+    scale_a: _Scale | None = None,
+    scale_b: _Scale | None = None,
+    *,
+    bias: _AnyArray | None = None,
+    accumulation: str = "accurate",
+    format: str | tuple[str, str] | None = None,
+    device: object = None,
+    stream: object = None,
+) -> tuple[_Array, _Array]: ...
 def grouped_matmul(
     a: Quantized[_Array] | _Array,
     b: _AnyArray,

@@ -7,7 +7,7 @@ from fp8mm._arrays.call cimport ANY_DEVICE, Call, begin_call
 from fp8mm._arrays.device_array cimport DeviceArray, wrap
 from fp8mm._arrays.storage cimport Storage, allocate_storage, borrow_storage, upload, upload_layout
 from fp8mm._arrays.views cimport ARRAY, HOST, View, is_number
-from fp8mm._base.operands cimport OFFSETS, OPTIONAL, OUT, ROLE_COUNT, SCALAR_ALLOWED
+from fp8mm._base.operands cimport INDICES, OFFSETS, OPTIONAL, OUT, ROLE_COUNT, SCALAR_ALLOWED
 from fp8mm._base.problem cimport DequantizeProblem, GemmProblem, QuantizeProblem
 from fp8mm._base.tensor cimport E4M3, FLOAT32, DType, Tensor, dense_like
 from fp8mm._ops.arguments cimport is_host_array, read_first, read_next, read_operands, unpack
@@ -18,8 +18,8 @@ from fp8mm._ops.checks cimport (
     check_dequantize, check_gemm, check_host_offsets, check_quantize, check_quantize_block, check_transferable
 )
 from fp8mm._ops.options cimport (
-    format_name, parse_amax_limit, parse_block, parse_format, parse_input_options, parse_options, parse_out_dtype,
-    parse_rms_eps, spell_block
+    format_name, parse_amax_limit, parse_best, parse_block, parse_format, parse_input_options, parse_options,
+    parse_out_dtype, parse_rms_eps, spell_block
 )
 from fp8mm._ops.quantization cimport fill_dequantize, fill_quantize, quantized_layout, scale_layout
 from fp8mm._ops.request cimport GROUPED_MATMUL, LINEAR, MATMUL, Packing, Request
@@ -31,7 +31,7 @@ cdef inline unsigned roles_on_host(Call call, const Request* request) noexcept:
     """Returns a bit for each role. A result that the call allocates is where the first argument is."""
     if call.home != HOST and type(call.first) is not DeviceArray:  # No other GPU array may meet host arrays.
         return 0
-    cdef unsigned roles = (call.home == HOST and request.views[OUT].form != ARRAY) << OUT
+    cdef unsigned roles = 1 << OUT | 1 << INDICES if call.home == HOST and request.views[OUT].form != ARRAY else 0
     cdef int role
     for role in range(ROLE_COUNT):
         roles |= is_host_array(&request.views[role]) << role
@@ -43,16 +43,21 @@ cdef int check(Call call, Request* request, format, out_dtype) except -1:
     return check_host_offsets(request) if is_host_array(&request.views[OFFSETS]) else 0
 
 
-cdef object multiply(Call call, Request* request, format, out_dtype, out):
+cdef inline int run_parts(Call call, Request* request) except -1:
     cdef GemmProblem problem
     cdef int64_t part
+    for part in range(split_batches(request)):
+        fill_part(&problem, request, part)
+        run_gemm(call, &problem, roles_on_host(call, request))
+    return 0
+
+
+cdef object multiply(Call call, Request* request, format, out_dtype, out):
     check(call, request, format, out_dtype)
     call.start()
     try:
         result = call.new_result(&request.views[OUT].tensor) if out is None else None
-        for part in range(split_batches(request)):
-            fill_part(&problem, request, part)
-            run_gemm(call, &problem, roles_on_host(call, request))
+        run_parts(call, request)
     finally:
         call.finish()
     return call.deliver(result, out)
@@ -90,6 +95,34 @@ def matmul(
     )
     parse_options(&request.options, activation, gated, accumulation)
     return multiply(call, &request, format, out_dtype, out)
+
+
+def matmul_topk(
+    a, b, k, scale_a=None, scale_b=None, *, bias=None, accumulation="accurate", format=None, device=None, stream=None
+):
+    """Returns the `k` largest results in each row of `matmul(a, b, bias=bias, out_dtype="float32")`, and their columns.
+
+    Both are [..., M, k], in descending order. The values are float32, and the indices are int64, or int32 in JAX.
+    NaN counts as largest, and ties go to the lower index. Memory does not grow with M x N.
+
+    k: from 1 to 256, and at most N.
+    accumulation: "fast" sums as "accurate" does.
+    The other arguments are as in `matmul`, except that b cannot be a vector.
+    """
+    cdef Request request
+    parse_best(&request.options, k, accumulation)
+    cdef Call call = read_operands(
+        &request, MATMUL, a, b, scale_a, scale_b, bias, None, None, None, None, None, device, stream
+    )
+    check_gemm(&request, format, "float32", FLOAT32)
+    request.views[INDICES].tensor = dense_like(&request.views[OUT].tensor, call.framework.index_dtype)
+    call.start()
+    try:
+        values, indices = call.new_result(&request.views[OUT].tensor), call.new_result(&request.views[INDICES].tensor)
+        run_parts(call, &request)
+    finally:
+        call.finish()
+    return call.publish(values), call.publish(indices)
 
 
 def grouped_matmul(

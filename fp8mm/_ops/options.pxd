@@ -13,5 +13,6 @@ cdef DType parse_out_dtype(object out_dtype, bint may_be_fp8) except <DType>-1
 cdef float parse_amax_limit(object amax_limit) except -1
 cdef float parse_rms_eps(object rms_eps, bint has_rms_weight) except -1
 cdef int parse_options(GemmOptions* options, activation, gated, accumulation) except -1
+cdef int parse_best(GemmOptions* options, k, accumulation) except -1
 cdef int parse_input_options(Request* request, amax_limit, rms_eps) except -1
 cdef dict spell_options(const GemmOptions* options)

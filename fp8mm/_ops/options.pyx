@@ -5,9 +5,11 @@ from libc.math cimport INFINITY
 
 from fp8mm._arrays.views cimport dtype_code, is_number
 from fp8mm._base.operands cimport RMS_WEIGHT, SCALE_A, A
-from fp8mm._base.problem cimport SCALE_BLOCK, Accumulation, Activation
+from fp8mm._base.problem cimport ACCURATE, FAST, MAX_BEST, SCALE_BLOCK, Accumulation, Activation
 from fp8mm._base.tensor cimport BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, OTHER_DTYPE, is_fp8
 from fp8mm._ops.request cimport is_given
+
+import operator
 
 # These are in the order of the C enumerations.
 cdef tuple ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
@@ -97,13 +99,28 @@ cdef float parse_rms_eps(object rms_eps, bint has_rms_weight) except -1:
 
 
 cdef int parse_options(GemmOptions* options, activation, gated, accumulation) except -1:
-    """Leaves the options of a floating input at their defaults."""
+    """Leaves the other options at their defaults."""
     if gated is not False and gated is not True:
         raise TypeError(f"gated is {gated!r}; it must be True or False.")
     options.activation = <Activation>choose("activation", activation, ACTIVATIONS)
     options.gated = gated is True
     options.accumulation = <Accumulation>choose("accumulation", accumulation, ACCUMULATIONS)
-    options.amax_limit, options.rms_eps = INFINITY, DEFAULT_RMS_EPS
+    options.amax_limit, options.rms_eps, options.best = INFINITY, DEFAULT_RMS_EPS, 0
+    return 0
+
+
+cdef int parse_best(GemmOptions* options, k, accumulation) except -1:
+    """Fills in all the options of matmul_topk, which has no kernels that leave their sums unpromoted."""
+    parse_options(options, None, False, accumulation)
+    if options.accumulation == FAST:
+        options.accumulation = ACCURATE
+    if isinstance(k, bool) or not hasattr(k, "__index__") or getattr(k, "ndim", 0):
+        raise TypeError(f"k is a {type(k).__name__}; it must be an integer. It comes after b, and before the scales.")
+    k = operator.index(k)
+    if not 1 <= k <= MAX_BEST:
+        fix = " For more, sort the result of fp8mm.matmul." if k > 0 else ""
+        raise ValueError(f"k is {k}; it must be from 1 to {<int>MAX_BEST}.{fix}")
+    options.best = k
     return 0
 
 

@@ -8,7 +8,7 @@ from libc.stdlib cimport llabs
 
 from fp8mm._arrays.views cimport View, as_numpy, shape_of, strides_of
 from fp8mm._base.operands cimport OUT, PER_RESULT, operand
-from fp8mm._base.tensor cimport MAX_RANK, Span, Tensor, axes_by_stride, span_of, strides_match
+from fp8mm._base.tensor cimport MAX_RANK, Span, Tensor, axes_by_stride, is_same_array, span_of
 
 cdef enum:
     OVERLAP_EFFORT = 100000  # NumPy may try this many candidates before two views count as overlapping.
@@ -34,11 +34,6 @@ cdef bint share_elements(const Tensor* first, const Tensor* second) except -1:
         return numpy.shares_memory(as_numpy(first), as_numpy(second), OVERLAP_EFFORT)
     except numpy.exceptions.TooHardError:
         return True
-
-
-cdef bint is_same_array(const Tensor* first, const Tensor* second) noexcept:
-    """The two must have one shape, unless they start at different addresses."""
-    return first.data == second.data and first.dtype == second.dtype and strides_match(first, second)
 
 
 cdef int check_disjoint(const Tensor* out, Span out_span, const View* view) except -1:

@@ -44,7 +44,6 @@ cdef struct GemmShape:
     Scales scales
     Epilogue epilogue
     bint gated
-    bint may_slice  # Scratch memory is to be had for slices of K.
     int result_bytes  # This is the size of one element.
 
 
@@ -66,7 +65,6 @@ cdef inline int most_slices(const GemmShape* shape) noexcept nogil:
     if (
         shape.k < LEAST_SLICED_K or shape.k // LEAST_SLICED_ASPECT < max(shape.m, shape.n)
         or shape.groups > 1 or shape.has_offsets or shape.gated or shape.accumulation == INVARIANT
-        or not shape.may_slice
     ):
         return 1
     return max(1, min(shape.k // (BLOCK_K * LEAST_SLICE_BLOCKS), MOST_SLICED_SUMS // shape.m // shape.n))

@@ -16,7 +16,7 @@ from fp8mm._base.moe cimport MOE_OUT, MOE_RESIDUAL, MoeProblem, moe_name
 from fp8mm._base.operands cimport OPTIONAL, OUT, RMS_WEIGHT, B, operand
 from fp8mm._base.problem cimport ACCURATE, NO_ACTIVATION, Accumulation, Activation, GemmOptions, QuantizeProblem
 from fp8mm._base.tensor cimport FLOAT64, MAX_RANK, OTHER_DTYPE, DType, Tensor, make_dense
-from fp8mm._launch.rows cimport SCRATCH_ALIGNMENT
+from fp8mm._launch.arena cimport SCRATCH_ALIGNMENT
 from fp8mm._ops.moe_checks cimport MoeRequest, fill_moe
 from fp8mm._ops.quantization cimport ALL_AXES, fill_quantize
 from fp8mm._ops.request cimport Request
@@ -125,6 +125,7 @@ cdef inline GemmOptions decode_options(Decoder* decoder) noexcept nogil:
         accumulation=<Accumulation>int_attribute(decoder, "", "accumulation", ACCURATE),
         amax_limit=float_attribute(decoder, "amax_limit", INFINITY),
         rms_eps=float_attribute(decoder, "rms_eps", 0),
+        best=0,
     )
 
 

@@ -108,9 +108,6 @@ cdef XlaError* gemm_on_cuda(const XlaCallFrame* frame) noexcept nogil:
     for part in range(split_batches(&request)):
         fill_part(&problem, &request, part)
         status = plan_gemm(device, &problem, &plan, stream)
-        # A program that version 0.1 exported has no room for slices of K, and a command buffer cannot allocate it.
-        if not status.code and plan.choice.k_slices > 1 and place_in(&scratch, plan.scratch_bytes) == NULL:
-            status = plan_gemm(device, &problem, &plan, stream, False)
         if not status.code:
             status = launch_gemm(device, &problem, &plan, place_in(&scratch, plan.scratch_bytes), stream)
         if status.code:

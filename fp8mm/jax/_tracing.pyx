@@ -11,9 +11,9 @@ from fp8mm._base.problem cimport SCALE_BLOCK, GemmProblem, QuantizeProblem
 from fp8mm._base.tensor cimport BFLOAT16, FLOAT32, Tensor, dense_like, make_dense, move_axis_last
 from fp8mm._cuda.devices cimport Device, default_ordinal, open_device
 from fp8mm._cuda.loader cimport Status, raise_for
+from fp8mm._launch.arena cimport SCRATCH_ALIGNMENT
 from fp8mm._launch.moe cimport MoePlan, moe_scratch_bytes, plan_moe
 from fp8mm._launch.quantize cimport quantize_scratch_bytes
-from fp8mm._launch.rows cimport SCRATCH_ALIGNMENT
 from fp8mm._launch.staging cimport GemmPlan, gemm_scratch_bytes, plan_gemm
 from fp8mm._ops.arguments cimport check_number, unpack, unpack_operands
 from fp8mm._ops.batches cimport fill_part, split_batches

@@ -7,10 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 from support.child_process import child_environment
-from support.products import assert_equal, exact_problem, product
 
 import fp8mm
 
@@ -112,11 +110,6 @@ def test_a_conversion(fp8mm_torch):
     conversion = unpickled("conversion")
     assert conversion == fp8mm_torch.Conversion(["up"], {"lm_head": "skip names it"})
     assert "left lm_head: skip names it" in str(conversion)
-
-
-def test_a_partial_of_matmul():
-    problem = exact_problem(3, 8, 16)
-    assert_equal(unpickled("partial")(**problem), np.maximum(product(**problem), 0), np.float16)
 
 
 def test_a_benchmark_s_results(tmp_path):

@@ -42,6 +42,8 @@ def run_on_gpu_arrays(operation, *arguments, **options):
         return out
     if isinstance(result, fp8mm.Quantized):
         return map_arrays(fp8mm.DeviceArray.numpy, result)
+    if isinstance(result, tuple):
+        return tuple(array.numpy() for array in result)
     return result.numpy() if isinstance(result, fp8mm.DeviceArray) else result
 
 

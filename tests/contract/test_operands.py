@@ -132,3 +132,28 @@ def test_quantize_returns_a_pair_that_dequantize_takes(run, rng):
     assert isinstance(pair, Quantized) and (pair.format, pair.shape) == ("e5m2", (4, 32))
     assert_equal(run(dequantize, pair), x)
     assert_equal(run(dequantize, pair.T, out_dtype="float16"), x.T, np.float16)
+
+
+@pytest.mark.parametrize("shape", [(1, 64), (150, 40), (2, 33, 200)], ids=str)
+@pytest.mark.parametrize("dtype", [np.float32, BFLOAT16])
+def test_a_matrix_times_its_transpose_has_the_bits_of_two_separate_ones(run, rng, shape, dtype):
+    x = rng.standard_normal(shape).astype(dtype)
+    for a in x, x.swapaxes(-2, -1):
+        b, options = a.swapaxes(-2, -1), {"accumulation": "invariant", "gated": a.shape[-2] % 2 == 0}
+        assert_equal(run(matmul, a, b, **options), run(matmul, a, b.copy(), **options), dtype)
+
+
+def test_linear_treats_x_by_its_options_even_if_it_is_the_weight(run, rng):
+    x = rng.standard_normal((20, 64), np.float32)
+    for options in {"amax_limit": 1}, {"input_scale": 0.001}, {"rms_weight": x[0]}:
+        assert_equal(run(linear, x, x, **options), run(linear, x, x.copy(), **options))
+
+
+@pytest.mark.parametrize(("small", "large", "dtype"), [(1e-37, 1e20, np.float32), (1e-38, 1e30, BFLOAT16)])
+@pytest.mark.parametrize("rows", [1, 40])
+def test_tiny_rows_times_huge_columns(run, rng, rows, small, large, dtype):
+    for left, right in (small, large), (large, small):
+        a, b = ((size * rng.standard_normal((each, 256))).astype(dtype) for size, each in ((left, rows), (right, 300)))
+        for weight in b, run(quantize, b, block=(128, 128)):
+            error = wide(run(matmul, a, weight.T)) - wide(a) @ wide(b).T
+            assert np.linalg.norm(error) < 0.05 * np.linalg.norm(wide(a) @ wide(b).T)

@@ -108,7 +108,7 @@ def test_quantize_and_dequantize_across_tiles(shape, per_tensor, amax_limit):
         x[:1] *= 1e-37
     magnitudes = np.where(np.isfinite(x), abs(x), 0).astype(np.float32)
     amax = magnitudes.max(axis=None if per_tensor else -1, initial=0)
-    amax = np.maximum(np.minimum(amax, np.float32(amax_limit)), np.float32(2**-100))
+    amax = np.maximum(np.minimum(amax, np.float32(amax_limit)), np.float32(448 * 2**-126))
     data, scale = np.empty(shape, E4M3), np.full(amax.shape, np.nan, np.float32)
     _cpu.quantize(x, data, scale, amax_limit=amax_limit)
     assert np.array_equal(scale, amax / np.float32(448))

@@ -14,7 +14,7 @@ LAYERS = [
     "transformers",
     "torch jax reference hygiene _measure",
     "fp8mm _gradients",
-    "driver _operations",
+    "driver",
     "_ops",
     "_arrays",
     "_cpu _launch",

@@ -19,6 +19,7 @@ def test_it_has_a_signature_a_docstring_and_a_name_that_pickles():
     assert list(inspect.signature(fp8mm.matmul).parameters.values()) == expected
     assert fp8mm.matmul.__doc__.startswith("Computes `activation(")
     assert pickle.loads(pickle.dumps(fp8mm.matmul)) is fp8mm.matmul
+    assert {getattr(fp8mm, name).__module__ for name in set(fp8mm.__all__) - {"DeviceArray"}} == {"fp8mm"}
 
 
 @pytest.mark.parametrize(

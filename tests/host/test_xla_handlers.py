@@ -109,18 +109,11 @@ def test_the_cuda_handlers_launch_where_xla_says_without_the_gil_or_memory_of_th
 
 
 @with_stand_in()
-def test_a_long_k_is_sliced_only_if_the_program_has_room_for_the_sums(tmp_path):
+def test_a_program_sets_room_aside_for_the_slices_of_a_long_k(tmp_path):
     relay_cuda_handlers(tmp_path)
     driver, codes, one = StandIn(), integers(np.random.default_rng(0), (64, 2**17)), np.float32(1)
     jax.block_until_ready(fp8mm.jax.matmul(codes, codes.T, one, one))
     assert driver.take_launches()[-1].kernel == b"sum_slices"
-
-    # Version 0.1 traced the same call with no scratch memory.
-    results = jax.ShapeDtypeStruct((64, 64), BFLOAT16), jax.ShapeDtypeStruct((0,), np.uint8)
-    names = "is_linear", "has_scale_a", "has_bias", "has_offsets", "activation", "accumulation"
-    attributes = {name: np.int32(name == "has_scale_a") for name in names} | {"amax_limit": np.float32(np.inf)}
-    jax.block_until_ready(jax.ffi.ffi_call("fp8mm_gemm_v1", results)(codes, codes, one, one, **attributes))
-    assert len(driver.take_launches()) == 1
     assert [name for name in driver.calls() if name.startswith("cuMemAlloc")] == []
 
 

@@ -14,7 +14,7 @@ GPU_KINDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("torch:cuda"
 class Kind:
     """What the tests need to know of one kind of array."""
 
-    default_dtype = ml_dtypes.bfloat16
+    default_dtype, index_dtype = ml_dtypes.bfloat16, np.int64
     options = {}  # noqa: RUF012
 
     def move_all(self, arrays):
@@ -39,6 +39,8 @@ class Torch(Kind):
 
 
 class Jax(Kind):
+    index_dtype = np.int32
+
     def __init__(self, jax, platform):
         self.jax, self.device = jax, jax.devices(platform)[0]
 
@@ -114,6 +116,13 @@ def check_products(kind):
         problem = exact_problem(*shape)
         result = fp8mm.matmul(**kind.move_all(problem), **kind.options)
         assert_equal(kind.fetch(result), product(**problem), kind.default_dtype)
+
+    for shape in (5, 24, 48), (0, 4, 8):
+        problem = exact_problem(*shape)
+        values, indices = map(kind.fetch, fp8mm.matmul_topk(**kind.move_all(problem), k=3, **kind.options))
+        order = np.argsort(-product(**problem), kind="stable")[:, :3]
+        assert_equal(indices, order, kind.index_dtype)
+        assert_equal(values, np.take_along_axis(product(**problem), order, -1))
 
     rng = np.random.default_rng(0)
     a, b = integers(rng, (2, 3, 16)), integers(rng, (2, 16, 8))

@@ -72,7 +72,7 @@ def quantized(x, axis=-1, dtype=E4M3, amax_limit=np.inf):
     largest = np.float32(ml_dtypes.finfo(dtype).max)
     magnitudes = np.where(np.isfinite(x), np.abs(x), np.float32(0))
     amax = magnitudes.max(axis, keepdims=axis is not None, initial=0)
-    amax = np.maximum(np.minimum(amax, np.float32(amax_limit)), np.float32(2.0**-100))
+    amax = np.maximum(np.minimum(amax, np.float32(amax_limit)), largest * np.float32(2.0**-126))
     return encoded(x, largest / amax, dtype), np.asarray(amax / largest)
 
 

@@ -1,0 +1,3 @@
+from fp8mm._cpu.formats import Array
+
+def keep_best(scores: Array, first_column: int, values: Array, indices: Array) -> None: ...

@@ -1,0 +1,80 @@
+"""Turns a request that has passed the checks into a problem."""
+
+from fp8mm._base.operands cimport PER_COLUMN, PER_GROUP, PER_ROW, RIGHT, SINGLE, ShapeClass, follows_rows
+from fp8mm._base.problem cimport BATCHED, DENSE, GROUPED, SCALE_BLOCK
+from fp8mm._base.tensor cimport broadcast, ceil_div, dense_like, raise_rank, swap_axes
+
+
+cdef Tensor result_layout(const Request* request, DType dtype) noexcept nogil:
+    cdef Tensor model = request.views[A].tensor
+    cdef const Tensor* b = &request.views[B].tensor
+    cdef int matrix_axes = min(model.rank, 2), back
+    model.shape[model.rank - 1] = request.options.best or column_count(request) >> request.options.gated
+    if b.rank == 1:
+        model.rank -= 1
+    elif not is_plain(request):
+        raise_rank(&model, b.rank - 2 + matrix_axes)
+        for back in range(1, b.rank - 1):
+            if b.shape[b.rank - 2 - back] != 1:
+                model.shape[model.rank - matrix_axes - back] = b.shape[b.rank - 2 - back]
+    return dense_like(&model, dtype)
+
+
+cdef inline void fill_operand(GemmProblem* problem, const Request* request, int role) noexcept nogil:
+    """Gives an operand the form of its shape class. Those of a and b must be filled in first."""
+    cdef const Tensor* source = &request.views[role].tensor
+    cdef Tensor* target = &problem.operands[role]
+    cdef const Tensor* a = &problem.operands[A]
+    cdef ShapeClass shape_class = operand(role).shape
+    cdef int64_t[3] shape = [problem.groups, 1, column_count(request) if shape_class == PER_COLUMN else 1]
+    if shape_class == PER_ROW:
+        broadcast(target, source, a.shape, a.rank)
+        target.shape[a.rank - 1] = 1
+    elif shape_class in (PER_COLUMN, PER_GROUP):
+        broadcast(target, source, shape, 3)
+        if problem.grouping == DENSE:
+            target.strides[2] = target.strides[0] + target.strides[1]  # The source has at most one long axis.
+            target.strides[0] = 0
+        else:
+            target.strides[2] += target.strides[1]
+        target.strides[1] = 0
+    else:
+        target[0] = source[0]
+        if shape_class == SINGLE:
+            target.rank = 0
+        elif shape_class == RIGHT and not request.b_is_transposed:
+            swap_axes(target, target.rank - 2, target.rank - 1)
+        raise_rank(target, 2 if follows_rows(role) else 3)
+
+
+cdef inline void fill_block_scale(GemmProblem* problem, const Request* request, int role) noexcept nogil:
+    cdef const Tensor* a = &problem.operands[A]
+    cdef Tensor* target = &problem.operands[role]
+    cdef Tensor grid = request.views[role].tensor
+    cdef int64_t blocks = ceil_div(a.shape[a.rank - 1], SCALE_BLOCK)
+    cdef int64_t[3] shape = [problem.groups, blocks, ceil_div(column_count(request), request.block_columns)]
+    if role == SCALE_A:
+        raise_rank(&grid, a.rank)
+        broadcast(target, &grid, a.shape, a.rank)
+        target.shape[a.rank - 1] = blocks
+        return
+    raise_rank(&grid, 3)
+    if request.b_is_transposed:
+        swap_axes(&grid, 1, 2)
+    broadcast(target, &grid, shape, 3)
+
+
+cdef void fill_gemm(GemmProblem* problem, const Request* request) noexcept nogil:
+    cdef const Tensor* b = &request.views[B].tensor
+    cdef int role
+    problem.grouping = GROUPED if is_given(request, OFFSETS) else BATCHED if b.rank == 3 else DENSE
+    problem.groups = b.shape[0] if b.rank == 3 else 1
+    problem.options = request.options
+    problem.given, problem.block_columns = 0, request.block_columns
+    for role in range(ROLE_COUNT):
+        if takes_part(request, role):
+            problem.given |= 1 << role
+            if request.block_columns and role in (SCALE_A, SCALE_B):
+                fill_block_scale(problem, request, role)
+            else:
+                fill_operand(problem, request, role)
