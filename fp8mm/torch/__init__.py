@@ -10,6 +10,7 @@ from fp8mm.torch._libraries import hooks as _hooks  # noqa: F401
 from fp8mm.torch._ops.drop_ins import scaled_grouped_mm, scaled_mm
 from fp8mm.torch._ops.functions import dequantize, grouped_matmul, linear, matmul, quantize
 from fp8mm.torch._ops.moe import moe
+from fp8mm.torch._ops.topk import matmul_topk
 
 __all__ = [
     "Conversion",
@@ -23,6 +24,7 @@ __all__ = [
     "grouped_matmul",
     "linear",
     "matmul",
+    "matmul_topk",
     "moe",
     "quantize",
     "scaled_grouped_mm",
