@@ -1,7 +1,7 @@
 """Finds each query's nearest vectors by cosine similarity in FP8, and reports recall and speed beside float32.
 
-The FP8 index stays on a Hopper GPU if there is one, and the queries and scores are NumPy arrays. Otherwise it runs on
-the CPU, where FP8 saves memory but not time. The float32 search always runs in NumPy.
+The FP8 index stays on a Hopper GPU if there is one, and only the queries and their best matches travel. Otherwise it
+runs on the CPU, where FP8 saves memory but not time. The float32 search always runs in NumPy.
 """
 
 import argparse
@@ -72,19 +72,25 @@ def main() -> None:
     index_bytes = index.data.nbytes + index.scale.nbytes
     if fp8mm.is_available():
         index = fp8mm.to_device(index)  # It is uploaded once, and each search uploads only the queries.
-    scores = queries @ index.T
+
+    def search(count: int) -> Array:
+        _scores, places = fp8mm.matmul_topk(queries, index.T, count)
+        return places
+
+    def search_in_float32() -> Array:
+        return best(queries @ corpus.T, top)
 
     # FP8 swaps only near ties, so rescoring a short list in float32 recovers what it missed.
-    shortlist = best(scores, shortlisted)
+    shortlist = search(shortlisted)
     rescored = np.einsum("qw,qsw->qs", queries, corpus[shortlist])
     reranked = np.take_along_axis(shortlist, best(rescored, top), axis=1)
 
-    truth = best(queries @ corpus.T, top)
+    truth = search_in_float32()
     device = fp8mm.explain(queries, index.T).device
     print(f"{len(queries)} queries against {len(corpus)} vectors of width {corpus.shape[1]}")
-    print(f"float32 on cpu: {corpus.nbytes / 1e6:.0f} MB, scored in {milliseconds(lambda: queries @ corpus.T):.2f} ms")
-    print(f"FP8 on {device}: {index_bytes / 1e6:.0f} MB, scored in {milliseconds(lambda: queries @ index.T):.2f} ms")
-    print(f"recall@{top}: {recall(best(scores, top), truth):.3f}")
+    print(f"float32 on cpu: {corpus.nbytes / 1e6:.0f} MB, searched in {milliseconds(search_in_float32):.2f} ms")
+    print(f"FP8 on {device}: {index_bytes / 1e6:.0f} MB, searched in {milliseconds(lambda: search(top)):.2f} ms")
+    print(f"recall@{top}: {recall(search(top), truth):.3f}")
     print(f"recall@{top} after rescoring the best {shortlisted}: {recall(reranked, truth):.3f}")
 
 

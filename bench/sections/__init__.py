@@ -18,6 +18,7 @@ SECTIONS = {
     "quantize-modes": "from_floats.quantize_modes",
     "linear": "from_floats.linear",
     "gram": "from_floats.gram",
+    "top-k": "top_k.searches",
     "generate": "generate.generate",
     "decoder-layers": "compiled_models.decoder_layers",
     "training": "training.mlp_block",

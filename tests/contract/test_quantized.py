@@ -182,4 +182,4 @@ def test_the_similarity_search_finds_the_neighbours():
     printed = subprocess.check_output(command, env=child_environment(), text=True)
     in_fp8, rescored = map(float, re.findall(r"^recall@10.*: (.*)$", printed, re.M))
     assert 0.9 < in_fp8 < rescored == 1
-    assert len(re.findall(r"scored in [\d.]+ ms", printed)) == 2
+    assert len(re.findall(r"searched in [\d.]+ ms", printed)) == 2

@@ -93,6 +93,8 @@ def bench(monkeypatch):
     layers.UNCAPTURED_CALLS = 1
     generate = importlib.import_module("sections.generate")
     generate.SIZES, generate.NEW_TOKENS = {"num_hidden_layers": 1, "vocab_size": 64}, 2
+    top_k = importlib.import_module("sections.top_k")
+    top_k.CASES = [search._replace(shape=shape(3, 300, 256)) for search in top_k.CASES[2:3] + top_k.CASES[-3:]]
     shapes.GRAM = [(256, 16, 0), (16, 256, 1)]
     shapes.TRAINING, shapes.FROZEN = [(40, 64, 128), (8, 32, 64)], small[1:2]
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
@@ -189,6 +191,17 @@ def test_a_decoder_layer_with_one_wrong_projection_is_not_timed(bench, tmp_path,
     assert bench.main(["decoder-layers", "--out", str(tmp_path)]) == 1
     rows = json.loads((tmp_path / "decoder-layers.json").read_text())["rows"]
     assert [(list(row["wrong"]), list(row["us"])) for row in rows] == [(["fp8mm"], ["bfloat16"])] * 4
+
+
+def test_a_search_that_returns_the_second_best_is_not_timed(bench, tmp_path, monkeypatch):
+    def with_wrong_places(a, b, k, matmul_topk=fp8mm.matmul_topk):
+        values, places = matmul_topk(a, b, k + 1)
+        return values[:, :-1], places[:, 1:]
+
+    monkeypatch.setattr(fp8mm, "matmul_topk", with_wrong_places)
+    assert bench.main(["top-k", "--out", str(tmp_path)]) == 1
+    rows = json.loads((tmp_path / "top-k.json").read_text())["rows"]
+    assert all(list(row["wrong"]) == ["fp8mm"] for row in rows if row["kind"] != "ascending")
 
 
 def test_a_failing_section_loses_no_other(bench, tmp_path, monkeypatch):
