@@ -74,6 +74,7 @@ def main() -> None:
         index = fp8mm.to_device(index)  # It is uploaded once, and each search uploads only the queries.
 
     def search(count: int) -> Array:
+        places: Array
         _scores, places = fp8mm.matmul_topk(queries, index.T, count)
         return places
 

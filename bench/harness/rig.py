@@ -99,7 +99,7 @@ class Rehearsal(Rig):
     """Calls each entrant once, so that it compiles, and times nothing."""
 
     def race(self, entrants: Mapping[str, Entrant], *_others: Any, **_options: Any) -> Row:
-        row = check(entrants) | {"us": {}}
+        row: Row = check(entrants) | {"us": {}}
         torch.cuda.empty_cache()  # Other rehearsals share the GPU.
         return row
 

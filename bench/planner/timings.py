@@ -82,4 +82,5 @@ class Timings:
 
     def fastest(self, times: Floats) -> NDArray[np.intp]:
         """Returns the index of each shape's launch with the least time."""
-        return self.starts + np.array([part.argmin() for part in np.split(times, self.starts[1:])])
+        parts = np.split(times, self.starts[1:])
+        return np.array([start + part.argmin() for start, part in zip(self.starts, parts, strict=True)])

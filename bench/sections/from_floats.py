@@ -1,7 +1,7 @@
 """Sections that start from bfloat16 activations: quantize, linear, and Gram matrices."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -15,8 +15,8 @@ from harness.operands import LINEAR_TOLERANCE, Operands, cold, quantize_rows
 from harness.results import Row, case
 from harness.rig import Entrant, Rig, compiled
 
-Quantized = tuple[torch.Tensor, torch.Tensor]
-Quantizer = Callable[[torch.Tensor], Quantized]
+# It returns the codes and their scales.
+Quantizer = Callable[[torch.Tensor], Iterable[torch.Tensor]]
 
 E4M3_TOLERANCE = 2.0**-4
 # The M that the shared compilations are tuned for: one for decode, and one for the rest.

@@ -53,7 +53,7 @@ def _entrant(model: Any, prompt: Tensor, expected: Tensor, options: dict[str, An
         """The last step is held to one eager pass over all the tokens, so that a wrong decoding step shows too."""
         with torch.no_grad():
             last = model(result.sequences[:, :-1]).logits[:, -1].float()
-        first: Tensor = result.logits[0]
-        return first + (result.logits[-1] - last)
+        both: Tensor = result.logits[0] + (result.logits[-1] - last)
+        return both
 
     return near(lambda _: model.generate(prompt, max_new_tokens=NEW_TOKENS, **keywords), expected, TOLERANCE, decode)

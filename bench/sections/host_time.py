@@ -48,7 +48,7 @@ def _layers(operands: Operands) -> dict[str, tuple[Call, Arguments]]:
     original = torch.nn.Linear(k, n, bias=False, device=operands.device, dtype=torch.bfloat16).requires_grad_(False)
     layer = fp8mm.torch.Linear.from_linear(original)
     return {
-        "fp8mm linear": (fp8mm.linear, (operands.x, layer.weight, layer.weight_scale)),
+        "fp8mm linear": (fp8mm.linear, (operands.x, *layer.quantized)),
         "fp8mm Linear": (layer, (operands.x,)),
         "bfloat16 Linear": (original, (operands.x,)),
     }

@@ -92,7 +92,7 @@ def _race(
         return torch.bmm(weights[:, None].to(results.dtype), results.view(tokens, model.top, -1))[:, 0]
 
     expected = unfused(gate_up.multiply_in_float32, down.multiply_in_float32, 0)
-    calls = {
+    calls: dict[str, Callable[[int], object]] = {
         "fp8mm": partial(ours, gate_up.by_rows, down.by_rows),
         "fp8mm blocks": partial(ours, gate_up.by_blocks, down.by_blocks),
         "torch rowwise": partial(unfused, gate_up.multiply_in_fp8, down.multiply_in_fp8),
