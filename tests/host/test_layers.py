@@ -11,7 +11,7 @@ PACKAGE = Path(__file__).resolve().parents[2] / "fp8mm"
 LAYERS = [
     "__main__",
     "_cli",
-    "transformers",
+    "transformers vllm",
     "torch jax reference hygiene _measure",
     "fp8mm _gradients",
     "driver",

@@ -1,0 +1,95 @@
+"""Benchmarks vLLM with and without the plug-in, and writes serving.json. It needs vLLM and 70 GB of GPU memory.
+
+The engines start side by side, each in its own process, and then take turns on every case of every round.
+"""
+
+import argparse
+import contextlib
+import multiprocessing
+import statistics
+import sys
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from harness import results
+from harness.results import Row
+from report import write_report
+from serving import engine
+from serving.models import MODELS
+
+ENTRANTS = ("fp8mm", "vllm")
+# Rounding alone moves the last of 32 layers by a tenth, and a misplaced scale moves it by far more.
+TOLERANCE = 0.2
+
+Samples = dict[tuple[str, engine.Case], dict[str, list[engine.Sample]]]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument(
+        "--rounds", type=int, default=7, help="turns of each engine on each case (default: %(default)s)"
+    )
+    parser.add_argument("--layers", type=int, help="fewer layers than the models have, for a quick look")
+    parser.add_argument("--out", type=Path, default=Path("build/bench"), help="folder to write (default: %(default)s)")
+    parser.add_argument("--commit", help="the commit to record, where git cannot tell")
+    arguments = parser.parse_args()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        engines = {
+            (model, entrant): stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+            for model in arguments.models
+            for entrant in ENTRANTS
+        }
+        _race(engines, arguments)
+    print(write_report(arguments.out))
+
+
+def _race(engines: dict[tuple[str, str], ProcessPoolExecutor], arguments: argparse.Namespace) -> None:
+    starting = {
+        (model, entrant): process.submit(engine.start, model, results.is_ours(entrant), arguments.layers)
+        for (model, entrant), process in engines.items()
+    }
+    started = {key: future.result() for key, future in starting.items()}
+    environment = results.describe_machine(arguments.commit) | results.describe_gpu(next(iter(started.values())).gpu)
+    environment["versions"]["vllm"] = metadata.version("vllm")
+    notes = {model: _compare(*(started[model, entrant] for entrant in ENTRANTS)) for model in arguments.models}
+    samples: Samples = defaultdict(lambda: defaultdict(list))
+    for number in range(1, arguments.rounds + 1):
+        for model in arguments.models:
+            for case in engine.CASES:
+                for entrant in ENTRANTS[:: (-1) ** number]:
+                    samples[model, case][entrant].append(engines[model, entrant].submit(engine.measure, case).result())
+        rows = [_row(model, case, taken) | notes[model] for (model, case), taken in samples.items()]
+        results.save(arguments.out, "serving", environment, rows, None if number == arguments.rounds else "interrupted")
+        print(f"round {number} of {arguments.rounds}", file=sys.stderr, flush=True)
+
+
+def _compare(ours: engine.Started, stock: engine.Started) -> Row:
+    error = float(((ours.hidden - stock.hidden) ** 2).sum() / (stock.hidden**2).sum()) ** 0.5
+    if not error < TOLERANCE:
+        sys.exit(f"fp8mm's hidden states are off by {error:.2f}, so nothing is timed.")
+    if not ours.kernels or not all(name.startswith("Fp8mm") for name in ours.kernels):
+        sys.exit(f"The plug-in left layers to {ours.kernels}. Is fp8mm installed with its entry points?")
+    return {"layers": ours.layers, "kernel": " ".join(stock.kernels), "error": {"fp8mm": error}}
+
+
+def _row(model: str, case: engine.Case, taken: dict[str, list[engine.Sample]]) -> Row:
+    def medians(field: str) -> dict[str, Any]:
+        return {name: statistics.median(getattr(sample, field) for sample in taken[name]) for name in ENTRANTS}
+
+    gains = [ours.tokens_per_s / stock.tokens_per_s for ours, stock in zip(*map(taken.get, ENTRANTS), strict=True)]
+    return {
+        "case": f"{model} {case.phase} {case.size}",
+        "us": medians("forward_us"),
+        "tokens_per_s": medians("tokens_per_s"),
+        "rounds": len(gains),
+        "wall_gain": {"least": min(gains), "median": statistics.median(gains), "most": max(gains)},
+    }
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The models and engines of serve.py."""

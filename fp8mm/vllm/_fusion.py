@@ -1,0 +1,156 @@
+"""The Inductor pass that moves a gated activation, a residual and an RMSNorm into the linear layers beside them.
+
+It reads the traced operations and knows no model, so whatever differs from these forms is left as it is.
+"""
+
+import functools
+import inspect
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import vllm.ir.ops  # noqa: F401  It registers the norms' operators.
+from torch import Tensor
+from torch._inductor.pattern_matcher import fwd_only
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.passes.utils.matcher_utils import SubgraphMatcher
+from torch.nn import functional
+from vllm.compilation.passes.inductor_pass import InductorPass, get_pass_context
+from vllm.config import CompilationMode
+from vllm.platforms import current_platform
+
+import fp8mm.torch  # noqa: F401  It registers the operator.
+
+_LINEAR = torch.ops.fp8mm.linear.default
+_NORM = torch.ops.vllm_ir.rms_norm.default
+_ADD_AND_NORM = torch.ops.vllm_ir.fused_add_rms_norm.default
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+}
+_GATED_ROWS = 16  # A gated weight whose rows are no multiple of this would be repacked on every call.
+
+
+class FusionPass(InductorPass):  # type: ignore[misc]
+    """vLLM has room for one pass, so this one first runs any that the user gave."""
+
+    def __init__(self, earlier: Any = None) -> None:
+        self.earlier = earlier
+
+    def __call__(self, graph: Graph) -> None:
+        if self.earlier is not None and self.earlier.is_applicable_for_range(get_pass_context().compile_range):
+            self.earlier(graph)
+        graph.eliminate_dead_code()
+        _fuse_gates(graph)
+        for node in graph.find_nodes(op="call_function", target=_ADD_AND_NORM):
+            _fuse_residual(node)
+        for node in graph.find_nodes(op="call_function", target=_NORM):
+            _fuse_norm(node)
+
+    def uuid(self) -> str:
+        """Compiled graphs are cached under this."""
+        source = inspect.getsource(sys.modules[__name__])
+        return str(self.hash_source(source, "" if self.earlier is None else self.earlier.uuid()))
+
+
+def enable(config: Any) -> None:
+    if config.compilation_config.mode == CompilationMode.VLLM_COMPILE:
+        settings = config.compilation_config.inductor_compile_config
+        earlier = settings.get(current_platform.pass_key)
+        if not isinstance(earlier, FusionPass):
+            settings[current_platform.pass_key] = FusionPass(earlier)
+
+
+def _arguments(node: Node) -> dict[str, Any]:
+    """Returns all of an operator's arguments by name, in the schema's order."""
+    declared = node.target._schema.arguments  # type: ignore[union-attr]
+    defaults = {argument.name: argument.default_value for argument in declared}
+    return defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
+
+
+def _insert(place: Node, target: Any, arguments: dict[str, Any], value: Tensor) -> Node:
+    """Puts a call before `place`, where all of its inputs exist."""
+    with place.graph.inserting_before(place):
+        call = place.graph.call_function(target, tuple(arguments.values()))
+    call.meta["val"] = value
+    return call
+
+
+def _is_bare_product(node: Node) -> bool:
+    """Says whether a node is a linear layer whose epilogue is still free."""
+    if node.target is not _LINEAR:
+        return False
+    arguments = _arguments(node)
+    return arguments["activation"] is None and arguments["residual"] is None and not arguments["gated"]
+
+
+@functools.cache
+def _gate_matcher(activation: str, rank: int, width: int, dtype: torch.dtype) -> SubgraphMatcher:
+    """Inductor spells an activation differently in each release, so the pattern is traced and not written out."""
+
+    def gate(y: Tensor) -> Tensor:
+        return _ACTIVATIONS[activation](y[..., : width // 2]) * y[..., width // 2 :]
+
+    example = torch.empty(*[2] * (rank - 1), width, dtype=dtype, device="meta")
+    return SubgraphMatcher(fwd_only(gate, [example]).graph)
+
+
+def _fuse_gates(graph: Graph) -> None:
+    for product in graph.find_nodes(op="call_function", target=_LINEAR):
+        value = product.meta["val"]
+        # The two users would be the slices of the gate and of the other half.
+        if len(product.users) != 2 or value.shape[-1] % _GATED_ROWS or not _is_bare_product(product):
+            continue
+        for activation in _ACTIVATIONS:
+            for match in _gate_matcher(activation, value.ndim, int(value.shape[-1]), value.dtype).match(graph):
+                if match.placeholder_nodes == [product]:
+                    (result,) = match.returning_nodes
+                    arguments = _arguments(product) | {"activation": activation, "gated": True}
+                    result.replace_all_uses_with(_insert(result, _LINEAR, arguments, result.meta["val"]))
+    graph.eliminate_dead_code()
+
+
+def _sole_consumer(normalized: Node, norm: dict[str, Any]) -> Node | None:
+    """Returns the linear layer that can apply this norm as it quantizes, if nothing else reads the norm's result."""
+    if len(normalized.users) != 1 or norm["weight"] is None or norm["variance_size"] is not None:
+        return None
+    (user,) = normalized.users
+    if user.target is not _LINEAR:
+        return None
+    arguments = _arguments(user)
+    is_only_input = [name for name, value in arguments.items() if value is normalized] == ["x"]
+    has_one_weight_for_each_column = norm["weight"].meta["val"].shape == normalized.meta["val"].shape[-1:]
+    return user if is_only_input and has_one_weight_for_each_column and arguments["rms_weight"] is None else None
+
+
+def _fuse_residual(node: Node) -> None:
+    """Leaves a plain norm behind. That saves a kernel only if the next layer can then absorb it."""
+    norm = _arguments(node)
+    product, residual = norm.pop("x"), norm.pop("x_residual")
+    results = {user.args[1]: user for user in node.users if user.target is operator.getitem}
+    if len(results) != len(node.users) or 0 not in results or _sole_consumer(results[0], norm) is None:
+        return
+    value, addend = product.meta["val"], residual.meta["val"]
+    if len(product.users) != 1 or product is residual or not _is_bare_product(product):
+        return
+    if not statically_known_true(sym_eq(value.shape, addend.shape)):
+        return
+    total = _insert(node, _LINEAR, _arguments(product) | {"residual": residual}, value)
+    normalized = _insert(node, _NORM, {"x": total} | norm, results[0].meta["val"])
+    for index, result in results.items():
+        result.replace_all_uses_with((normalized, total)[index])
+    for dead in *results.values(), node, product:
+        node.graph.erase_node(dead)
+
+
+def _fuse_norm(node: Node) -> None:
+    norm = _arguments(node)
+    if product := _sole_consumer(node, norm):
+        arguments = _arguments(product) | {"x": norm["x"], "rms_weight": norm["weight"], "rms_eps": norm["epsilon"]}
+        product.replace_all_uses_with(_insert(product, _LINEAR, arguments, product.meta["val"]))
+        node.graph.erase_node(product)
+        node.graph.erase_node(node)

@@ -1,0 +1,120 @@
+"""The Inductor pass, in vLLM's own compiler and on graphs that it must leave alone."""
+
+import collections
+
+import pytest
+import torch
+import transformers
+from support.served_products import LINEAR, Products
+from support.vllm_on_cpu import engine, load, run
+from torch._inductor.pattern_matcher import fwd_only
+from vllm.compilation.passes.inductor_pass import CallableInductorPass
+from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
+
+import fp8mm
+from fp8mm.vllm._fusion import FusionPass
+
+NORM, ADD_AND_NORM = torch.ops.vllm_ir.rms_norm.default, torch.ops.vllm_ir.fused_add_rms_norm.default
+
+
+def error(result, expected):
+    return ((result.float() - expected.float()).norm() / expected.float().norm()).item()
+
+
+def test_a_compiled_model_is_fused_and_gives_the_float_result(checkpoint, monkeypatch, tmp_path):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    folder, _ = checkpoint("LLAMA", "fp8-block", mlp_bias=True)
+    ids = torch.arange(3, 200, 13)
+    own_pass = {"post_grad_custom_post_pass": CallableInductorPass(note_graph)}
+    compilation = {"mode": 3, "backend": "inductor", "compile_sizes": [], "inductor_compile_config": own_pass}
+    compilation["cudagraph_mode"] = "NONE"
+    compilation["pass_config"] = {"fuse_norm_quant": False, "fuse_act_quant": False}  # These need a GPU.
+    with engine(folder / "fp8", enforce_eager=False, compilation_config=compilation) as config:
+        model = load(config)
+        run(config, model, ids, torch.arange(len(ids)))
+        with Products() as products:
+            result = run(config, model, ids[:11], torch.arange(11))
+    # The last layer's residual meets the final norm, which no linear layer follows.
+    assert products.seen == {"rms_weight": 2, "rms_weight silu": 2, "residual": 3, "": 1}
+    assert GRAPHS, "the user's own pass must still run"
+    floats = transformers.AutoModel.from_pretrained(folder / "floats", dtype=torch.float32)
+    assert error(result, floats(ids[None, :11]).last_hidden_state[0]) < 0.1
+
+
+GRAPHS = []
+
+
+def note_graph(graph):
+    GRAPHS.append(len(graph.nodes))
+
+
+def linear(x, weight, scale, input_scale=None):
+    return LINEAR(x, weight, scale, None, input_scale, None, x.dtype, "accurate")
+
+
+def halves(y):
+    return y[..., : y.shape[-1] // 2], y[..., y.shape[-1] // 2 :]
+
+
+def gelu(approximate):
+    return lambda y: GeluAndMul.forward_native(type("Settings", (), {"approximate": approximate}), y)
+
+
+def add_and_norm(layer, x, gain):
+    normalized, total = ADD_AND_NORM(layer(x), x * 2, gain, 0.5)
+    return layer(normalized), total
+
+
+def product_is_read_again(layer, x, gain):
+    return layer(ADD_AND_NORM(y := layer(x), x, gain, 0.5)[0]), y
+
+
+def norm_is_read_again(layer, x, gain):
+    return layer(normalized := ADD_AND_NORM(layer(x), x, gain, 0.5)[0]), normalized
+
+
+silu = torch.nn.functional.silu
+# Each has a function of a layer, its input and a norm's weight, and what each product has absorbed afterwards.
+GRAPH_CASES = {
+    "silu": (lambda layer, x, _: SiluAndMul.forward_native(layer(x)), ["silu"]),
+    "gelu": (lambda layer, x, _: gelu("none")(layer(x)), ["gelu"]),
+    "gelu_tanh": (lambda layer, x, _: gelu("tanh")(layer(x)), ["gelu_tanh"]),
+    "halves swapped": (lambda layer, x, _: silu(halves(y := layer(x))[1]) * halves(y)[0], [""]),
+    "interleaved": (lambda layer, x, _: silu((y := layer(x))[..., ::2]) * y[..., 1::2], [""]),
+    "clamped": (lambda layer, x, _: silu((h := halves(layer(x)))[0].clamp(max=0.5)) * h[1], [""]),
+    "gate is read again": (lambda layer, x, _: ((a := silu((h := halves(layer(x)))[0])) * h[1], a), [""]),
+    "halves of two products": (lambda layer, x, _: silu(halves(layer(x))[0]) * halves(layer(-x))[1], ["", ""]),
+    "norm": (lambda layer, x, gain: layer(NORM(x, gain, 0.5)), ["rms_weight"]),
+    "norm without weight": (lambda layer, x, _: layer(NORM(x, None, 0.5)), [""]),
+    "norm with one weight": (lambda layer, x, gain: layer(NORM(x, gain[:1], 0.5)), [""]),
+    "norm over a part": (lambda layer, x, gain: layer(NORM(x, gain, 0.5, 16)), [""]),
+    "add and norm": (add_and_norm, ["residual", "rms_weight"]),
+    "product is read again": (product_is_read_again, ["", ""]),
+    "norm is read again": (norm_is_read_again, ["", ""]),
+    "broadcast residual": (lambda layer, x, gain: layer(ADD_AND_NORM(layer(x), x[:1], gain, 0.5)[0]), ["", ""]),
+}
+
+
+@pytest.mark.parametrize("input_scale", [None, 0.05])
+@pytest.mark.parametrize("name", GRAPH_CASES)
+def test_a_graph_is_fused_only_where_it_means_the_same(name, input_scale):
+    case, expected = GRAPH_CASES[name]
+    torch.manual_seed(0)
+    weight = fp8mm.quantize(torch.randn(64, 64) / 8, device="cpu")
+    inputs = [torch.randn(5, 64).bfloat16(), torch.randn(64).bfloat16(), weight.data, weight.scale]
+    inputs += [torch.tensor(input_scale)] if input_scale else []
+
+    def function(x, gain, *parts):
+        results = case(lambda x: linear(x, *parts), x, gain)
+        return results if isinstance(results, tuple) else (results,)
+
+    module = fwd_only(function, inputs)
+    FusionPass()(module.graph)
+    module.graph.lint()
+    module.recompile()
+    with Products() as products:
+        results = module(*inputs)
+    assert products.seen == collections.Counter(expected)
+    for result, unfused in zip(results, function(*inputs), strict=True):
+        assert result.dtype == unfused.dtype
+        assert error(result, unfused) < 0.03
