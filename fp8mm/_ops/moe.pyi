@@ -1,12 +1,14 @@
 from typing import Any, TypeAlias, TypeVar
 
+from fp8mm._ops.quantized import Quantized
+
 _Array = TypeVar("_Array")
 _AnyArray: TypeAlias = Any
 
 def moe(
     x: _Array,
-    gate_up: tuple[_AnyArray, _AnyArray],
-    down: tuple[_AnyArray, _AnyArray],
+    gate_up: Quantized[Any] | tuple[_AnyArray, _AnyArray],
+    down: Quantized[Any] | tuple[_AnyArray, _AnyArray],
     expert_ids: _AnyArray,
     expert_weights: _AnyArray,
     *,
