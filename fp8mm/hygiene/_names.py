@@ -33,8 +33,7 @@ _DRIVER_LIBRARY = re.compile(
     r"|(EGL|GLX|GLESv1_CM|GLESv2|glxserver|vdpau)_nvidia)" + _LIBRARY_SUFFIX
 )
 _RUNTIME_LIBRARY = re.compile(
-    rf"lib(cudart|nvToolsExt|npp[a-z]+|(?i:{_TOOLKIT_NAMES}|cufile|nvinfer)\w*(-builtins)?(\.alt)?)"
-    + _LIBRARY_SUFFIX
+    rf"lib(cudart|nvToolsExt|npp[a-z]+|(?i:{_TOOLKIT_NAMES}|cufile|nvinfer)\w*(-builtins)?(\.alt)?)" + _LIBRARY_SUFFIX
 )
 
 

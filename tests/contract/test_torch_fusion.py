@@ -45,6 +45,23 @@ class Clamping(Mlp):
         return self.w2(self.act(self.w1(x).clamp(max=7)) * self.w3(x))
 
 
+class Aliasing(Attention):
+    def forward(self, x):
+        other = x = x.clone()
+        q = self.q(x)
+        nn.functional.relu(other, inplace=True)
+        return (q * self.k(x))[:, :40]
+
+
+class Configurable(Mlp):
+    """`between` takes the module and the hidden values."""
+
+    factor = 1.0
+
+    def forward(self, x):
+        return self.w2(self.between(self.act(self.w1(x)) * self.w3(x)))
+
+
 def fused_and_plain(device, kinds=(Attention, Mlp), **options):
     torch.manual_seed(0)
     plain = nn.Sequential(*(kind() for kind in kinds)).to(device).eval().requires_grad_(False)
@@ -88,6 +105,59 @@ def test_only_what_is_the_same_is_fused(device, x):
     fused, plain = fused_and_plain(device, (Mutating, Clamping))
     assert products(fused, x) == 4  # The clamping MLP still shares its input.
     assert_near(fused(x * 9), plain(x * 9))
+
+
+BETWEEN = {
+    "clamps in float16": lambda self, h: h.clamp(-0.5, 0.5) if h.dtype == torch.float16 else h,
+    "scales in float16": lambda self, h: h / 8 if h.dtype == torch.float16 else h,
+    "clamps many rows": lambda self, h: h.clamp(-0.5, 0.5) if len(h) > 8 else h,
+    "multiplies by an attribute": lambda self, h: h * self.factor,
+    "branches on an attribute": lambda self, h: h if self.factor == 1 else -h,
+    "looks for an attribute": lambda self, h: h * getattr(self, "late", 1),
+    "reads a configuration": lambda self, h: h * self.config["factor"],
+}
+
+
+@pytest.mark.parametrize("between", BETWEEN)
+def test_a_forward_that_only_looks_like_a_gated_mlp_computes_what_it_says(device, x, between):
+    kind = type("Kind", (Configurable,), {"between": BETWEEN[between], "config": (config := {"factor": 1.0})})
+    fused, plain = fused_and_plain(device, [kind])
+    for model in fused, plain:
+        model[0].factor = model[0].late = config["factor"] = 3.0
+    assert_near(fused.half()(x.half()).float(), plain.half()(x.half()).float())
+
+
+@pytest.mark.parametrize("between", ["clamps in float16", "multiplies by an attribute"])
+def test_a_subclass_that_only_looks_like_a_linear_layer_is_left(between):
+    members = {"factor": 1.0, "forward": lambda self, x: BETWEEN[between](self, nn.Linear.forward(self, x))}
+    assert not convert(nn.Sequential(type("Kind", (nn.Linear,), members)(8, 8)), scope="all").converted
+
+
+@pytest.mark.parametrize("block", [None, (128, 128), (1, 128)])
+def test_many_rows_are_quantized_once_and_never_copied_apart(device, block):
+    fused, plain = fused_and_plain(device, [Attention], block=block, amax_limit=3)
+    x, graphs = torch.randn(2000, 40, device=device) * 4, []
+    compiled = torch.compile(fused, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)
+    assert torch.equal(fused(x), plain(x)) and torch.equal(compiled(x), plain(x))
+    torch._dynamo.mark_dynamic(x, 0)
+    assert torch.equal(torch.compile(fused, fullgraph=True, backend="aot_eager")(x), plain(x))
+    assert [graphs[0].count(word) for word in ("fp8mm.quantize", "fp8mm.matmul", "contiguous()")] == [1, 3, 0]
+
+
+@pytest.mark.parametrize("rows", [9, 2000])
+def test_an_input_that_changes_under_another_name_is_read_again(device, rows):
+    fused, plain = fused_and_plain(device, [Aliasing])
+    assert torch.equal(fused(x := torch.randn(rows, 40, device=device)), plain(x))
+
+
+def test_compiled_code_follows_an_assignment_to_data(device, x):
+    fused, plain = fused_and_plain(device)
+    compiled = torch.compile(fused, fullgraph=True, backend="aot_eager")
+    compiled(x)
+    for model in fused, plain:
+        CHANGES["data"](model[0], "k")
+        CHANGES["data"](model[1], "w1")
+    assert_near(compiled(x), plain(x))
 
 
 CHANGES = {
@@ -166,6 +236,8 @@ def test_a_fused_model_can_be_traced(device, x, tracer):
         traced = torch.jit.trace(fused, x) if tracer == "jit" else torch.fx.symbolic_trace(fused)
     assert_near(traced(-x), plain(-x))
     assert products(fused, x) == 3
+    x.requires_grad_()
+    assert_near(*(torch.autograd.grad(model(x).square().sum(), x)[0] for model in (traced, plain)))
 
 
 @pytest.mark.gpu

@@ -178,7 +178,7 @@ def test_the_layer_passes_its_options_on(device, options):
     if "input_scale" in options:
         layer.input_scale = torch.tensor([options["input_scale"]], device=device)
     x = 3 * torch.randn(4, 32, device=device)
-    operands = x, layer.weight, layer.weight_scale, layer.bias
+    operands = x, *layer.quantized, layer.bias
     assert torch.equal(layer(x), fp8mm.linear(*operands, device=device, **options))
     assert not torch.equal(layer(x), fp8mm.linear(*operands, device=device))
 
@@ -189,7 +189,7 @@ def test_the_layer_honours_later_assignments_and_hooks(device):
     layer.weight, layer.weight_scale = integers(device, 16, 32), scales(device, 16, 1)
     layer.input_scale = torch.ones(1, device=device)
     layer.bias = torch.nn.Parameter(integers(device, 16, dtype=torch.float32), requires_grad=False)
-    expected = product(x, layer.weight.T, 1, layer.weight_scale.T) + layer.bias
+    expected = product(x, layer.quantized.data.T, 1, layer.weight_scale.T) + layer.bias
     assert_equal(layer(x), expected, torch.float32)
     assert_equal(layer(x.double()), expected, torch.float64)
     with torch.autocast(device, torch.bfloat16):
@@ -292,9 +292,9 @@ def test_a_model_runs_under_inductors_cuda_graphs(device):
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
 def test_one_call_moves_and_casts_a_model_without_touching_its_weights(device):
     model = small_model("cpu")
-    weight, scale = model[0].weight.float(), model[0].weight_scale
+    weight, scale = model[0].quantized.data.float(), model[0].weight_scale
     model.to(device, torch.float16)
-    assert (model[0].weight.dtype, model[0].weight.stride(), model[0].weight.is_cuda) == (E4M3, (48, 1), True)
-    assert torch.equal(model[0].weight.float().cpu(), weight)
+    assert ((codes := model[0].quantized.data).dtype, codes.stride(), codes.is_cuda) == (E4M3, (48, 1), True)
+    assert torch.equal(codes.float().cpu(), weight)
     assert torch.equal(model[0].weight_scale.cpu(), scale)
     assert model(torch.ones(2, 40, device=device, dtype=torch.float16)).dtype == torch.float16

@@ -35,9 +35,11 @@ class _GatedMlp:
             and isinstance(arguments[0], Tensor)
             and self.shared.serves(layers)
             and all(children[name] is other and is_undisturbed(other) for name, other in self.others.items())
+            and all(getattr(children.get(path, parent), name, None) == value for path, name, value in self.form.reads)
         ):
             hidden = self.shared.multiply(arguments[0], layers[0], activation=self.form.activation, gated=True)
-            return children[self.form.down](hidden)
+            if hidden is not None:
+                return children[self.form.down](hidden)
         return forward(parent, *arguments, **options)
 
 

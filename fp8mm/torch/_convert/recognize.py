@@ -1,13 +1,11 @@
-"""Finds out what a module computes, by running its forward on small weights and comparing with a formula.
+"""Finds out what a module computes, by running its forward on small weights.
 
-This needs none of the module's own weights, so it works on the meta device and costs the same for any model.
+Comparing numbers names the formula. The forward must also keep to smooth operations, the same in every floating type,
+since only those cannot agree on a probe and differ elsewhere. This needs none of the module's own weights.
 """
 
-import copy
-import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import permutations
 from typing import Any
@@ -15,13 +13,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fp8mm.torch._convert.probing import agrees, attributes_read, operations, probing, random, tokens, with_parameters
 from fp8mm.torch._layers.linear import Linear
 from fp8mm.torch._layers.shared_input import is_undisturbed
 from fp8mm.torch._ops.gradients import ACTIVATIONS, activate
 
 _WIDTH, _INNER = 8, 6
-# The tokens' magnitudes span this range, so that a clamp shows.
-_MAGNITUDES = 1e-2, 0.3, 1.0, 3.0, 1e2, 1e5
+_PRODUCTS = {"linear", "matmul", "mm", "addmm", "einsum", "T", "mT", "t", "transpose", "add", "radd", "iadd"}
+_RESHAPES = {"shape", "size", "dim", "ndim", "view", "reshape", "flatten", "unflatten"}
+_SMOOTH = {"mul", "rmul", "imul", "div", "truediv", "neg", "pow", "exp", "erf", "tanh", "sigmoid", "silu", "gelu"}
+_SPLITS = {"chunk", "split", "tensor_split", "getitem"}
+_LIMITS = {"clamp", "clip", "clamp_min", "clamp_max", "minimum", "maximum", "hardtanh", "nan_to_num"}
+_KEPT_BY_LINEAR = {"in_features", "out_features", "nx", "nf"}
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class GatedForm:
     first: tuple[str, ...]
     down: str
     activation: str | None
+    reads: tuple[tuple[str, str, Any], ...] = ()  # The form holds while these children's attributes have these values.
 
 
 def may_be_linear(module: nn.Module) -> bool:
@@ -56,12 +60,17 @@ def linear_weight(layer: Any) -> Tensor:
 
 
 def computes_linear(layer: Any) -> bool:
-    with _probing():
-        weight, bias = _random(_INNER, _WIDTH), None if layer.bias is None else _random(_INNER)
-        probe = _with_parameters(layer, weight=weight if isinstance(layer, nn.Linear) else weight.T, bias=bias)
+    with probing():
+        weight, bias = random(_INNER, _WIDTH), None if layer.bias is None else random(_INNER)
+        probe = with_parameters(layer, weight=weight if isinstance(layer, nn.Linear) else weight.T, bias=bias)
         vars(probe).update(in_features=_WIDTH, nx=_WIDTH, out_features=_INNER, nf=_INNER)
         formula = partial(nn.functional.linear, weight=weight, bias=bias)
-        return all(_agrees(probe, formula, x) for x in (_tokens(_WIDTH), _tokens(_WIDTH).view(2, -1, _WIDTH)))
+        x = tokens(_WIDTH)
+        if not all(agrees(probe, formula, each) for each in (x, x.view(2, -1, _WIDTH))):
+            return False
+        performed = operations(probe, x)
+        is_plain = performed is not None and performed.keys() <= _PRODUCTS | _RESHAPES
+        return is_plain and {name for _, name in attributes_read(probe, x)} <= _KEPT_BY_LINEAR
 
 
 def experts_form(module: nn.Module) -> ExpertsForm | None:
@@ -75,7 +84,7 @@ def experts_form(module: nn.Module) -> ExpertsForm | None:
     if first.dim() != 3 or first.shape[0] != down.shape[0]:
         return None
     # transformers gives experts with a gate of their own this method. If it is renamed, they are left in float.
-    stripped = _with_parameters(module)
+    stripped = with_parameters(module)
     own = getattr(stripped, "_apply_gate" if first_name == "gate_up_proj" else "act_fn", None)
     for is_transposed in False, True:
         for activation in [*ACTIVATIONS, *([own] if own else [])]:
@@ -88,9 +97,9 @@ def experts_form(module: nn.Module) -> ExpertsForm | None:
 def _computes_experts(module: nn.Module, form: ExpertsForm, has_bias: bool) -> bool:
     count, gated = module.get_parameter("down_proj").shape[0], form.first_name == "gate_up_proj"
     between = form.activation if callable(form.activation) else partial(activate, form.activation, gated)
-    with _probing():
-        first, down = _random(count, _INNER * (2 if gated else 1), _WIDTH), _random(count, _WIDTH, _INNER)
-        first_bias, down_bias = (_random(*weight.shape[:2]) * has_bias for weight in (first, down))
+    with probing():
+        first, down = random(count, _INNER * (2 if gated else 1), _WIDTH), random(count, _WIDTH, _INNER)
+        first_bias, down_bias = (random(*weight.shape[:2]) * has_bias for weight in (first, down))
         weights = {form.first_name: first, "down_proj": down}
         parameters = {name: weight.mT if form.is_transposed else weight for name, weight in weights.items()}
         if has_bias:
@@ -101,9 +110,12 @@ def _computes_experts(module: nn.Module, form: ExpertsForm, has_bias: bool) -> b
             y = torch.einsum("tsk,tsnk->tsn", between(hidden), down[ids]) + down_bias[ids]
             return (y * shares[..., None]).sum(1)
 
-        x = _tokens(_WIDTH)
+        x = tokens(_WIDTH)
         ids = torch.tensor([[0, count - 1], [count - 1, count // 2]]).repeat(len(x) // 2, 1)[:, :count]
-        return _agrees(_with_parameters(module, **parameters), formula, x, ids, _random(*ids.shape))
+        probe, inputs = with_parameters(module, **parameters), (x, ids, random(*ids.shape))
+        if not agrees(probe, formula, *inputs) or (performed := operations(probe, *inputs)) is None:
+            return False
+        return callable(form.activation) or not performed.keys() & _LIMITS
 
 
 def gated_form(module: nn.Module) -> GatedForm | None:
@@ -118,71 +130,36 @@ def gated_form(module: nn.Module) -> GatedForm | None:
         rows = 2 * layers[down].in_features // len(first)
         if all(layers[name].out_features == rows for name in first):
             for activation in ACTIVATIONS:
-                if _computes_gated(module, form := GatedForm(tuple(first), down, activation)):
+                if form := _confirmed(module, GatedForm(tuple(first), down, activation)):
                     return form
     return None
 
 
-def _computes_gated(module: nn.Module, form: GatedForm) -> bool:
-    with _probing():
+def _confirmed(module: nn.Module, form: GatedForm) -> GatedForm | None:
+    with probing():
         first = {name: _RandomLinear(2 * _INNER // len(form.first), _WIDTH) for name in form.first}
-        down, probe = _RandomLinear(_WIDTH, _INNER), _with_parameters(module)
-        probe._modules.update(first | {form.down: down})
+        down, probe = _RandomLinear(_WIDTH, _INNER), with_parameters(module)
+        probe._modules.update(layers := first | {form.down: down})
 
         def formula(x: Tensor) -> Tensor:
             sums = torch.cat([layer.forward(x) for layer in first.values()], -1)
             return down.forward(activate(form.activation, True, sums))
 
-        is_dropout = any("Dropout" in type(child).__name__ for child in probe.children())
-        inputs = _tokens(_WIDTH), _tokens(_WIDTH).view(2, -1, _WIDTH)
-        return not is_dropout and all(_agrees(probe, formula, x) for x in inputs)
+        x = tokens(_WIDTH)
+        if not all(agrees(probe, formula, each) for each in (x, x.view(2, -1, _WIDTH))):
+            return None
+        if (performed := operations(probe, x)) is None or performed.pop("relu", 0) > (form.activation == "relu"):
+            return None
+        reads = tuple((*key, value) for key, value in attributes_read(probe, x).items() if key[0] not in layers)
+    # Whatever could change inside, such as a configuration, cannot be checked on each call.
+    is_checkable = all(isinstance(value, float | int | str | None) or callable(value) for *_, value in reads)
+    return replace(form, reads=reads) if is_checkable and performed.keys() <= _PRODUCTS | _SMOOTH | _SPLITS else None
 
 
 class _RandomLinear(nn.Module):
     def __init__(self, rows: int, columns: int) -> None:
         super().__init__()
-        self.weight = _random(rows, columns)
+        self.weight = random(rows, columns)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x @ self.weight.T
-
-
-@contextmanager
-def _probing() -> Iterator[None]:
-    with torch.device("cpu"), torch.no_grad(), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        yield
-
-
-def _random(*shape: int) -> Tensor:
-    return torch.randn(shape, dtype=torch.float64)
-
-
-def _tokens(width: int) -> Tensor:
-    return _random(len(_MAGNITUDES), width) * torch.tensor(_MAGNITUDES, dtype=torch.float64)[:, None]
-
-
-def _with_parameters(module: nn.Module, **parameters: Tensor | None) -> nn.Module:
-    result = object.__new__(type(module))
-    vars(result).update({name: copy.copy(value) if name[0] == "_" else value for name, value in vars(module).items()})
-    vars(result)["_parameters"] = parameters
-    return result
-
-
-def _agrees(probe: nn.Module, formula: Callable[..., Tensor], *inputs: Tensor) -> bool:
-    """transformers wraps the forward of experts in a choice of kernels, which do not take float64."""
-    forward = type(probe).forward
-    if hasattr(probe, "is_concatenated"):
-        forward = inspect.unwrap(forward)
-    try:
-        expected = formula(*inputs)
-        for probe.training in True, False:
-            result = forward(probe, *(each.clone() for each in inputs))
-            tolerance = 1e-5 * expected.abs().amax(-1, keepdim=True)
-            if (result.shape, result.dtype) != (expected.shape, expected.dtype):
-                return False
-            if not ((result - expected).abs() <= tolerance).all():
-                return False
-    except Exception:  # A forward that cannot take these arguments computes something else.
-        return False
-    return True
+        return x @ self.weight.T.to(x.dtype)

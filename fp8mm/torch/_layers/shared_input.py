@@ -1,6 +1,7 @@
-"""Layers that take the same input, with their weights end to end so that one product serves them all."""
+"""Layers that take the same input. With few rows one product serves them all, and with many they share its codes."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import torch
@@ -8,14 +9,19 @@ from torch import Tensor, nn
 
 from fp8mm._ops.quantized import pack
 from fp8mm.torch._layers.frozen import zero_weight
-from fp8mm.torch._ops.functions import linear
+from fp8mm.torch._ops.capture import is_capturing, mark_captured
+from fp8mm.torch._ops.dispatch import needs_operator
+from fp8mm.torch._ops.functions import linear, matmul, quantize, result_types
+from fp8mm.torch._ops.joined import LINEAR_JOINED, concatenated, view_of_all
+
+MOST_JOINED_ROWS = 64  # Beyond this, copying the results apart costs more than the one product saves.
 
 
 class SharedInput:
-    """Each layer's buffers are views of `weight` and `scale`, so sharing takes no memory and sees loads in place.
+    """On a GPU, the layers' buffers are views of two tensors, so that one product reads them in place.
 
-    The layers refer to this object. It knows only their dictionaries of members, since a cycle would keep the
-    weights alive after their model is deleted.
+    On the host each keeps its own memory, which `share_memory` may move. The layers refer to this object. It knows
+    only their dictionaries of members, since a cycle would keep the weights alive after their model is deleted.
     """
 
     def __init__(self, layers: Sequence[Any]) -> None:
@@ -23,86 +29,118 @@ class SharedInput:
         self.parameters = [layer._parameters for layer in layers]
         self.sizes = [layer.out_features for layer in layers]
         self.block = layers[0].block
-        self.is_open = False  # The layers share a product only while their parent's forward runs.
-        self.pending: dict[int, tuple[Tensor, Tensor]] = {}
-        self.whole: tuple[Tensor, Tensor] | None = None
+        self.is_open = False  # The layers share their work only while their parent's forward runs.
+        self.pending: dict[int, tuple[Tensor, int, Any]] = {}
         self.views: list[tuple[Tensor, Tensor]] = []
         self.join()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({name: value for name, value in state.items() if name != "whole"})
 
     def join(self) -> None:
         """Moves the weights together again, after they were moved or loaded. It waits until all are on one device."""
         if self._is_joined() or not self.sizes:
             return
-        self.whole, self.views = None, []
+        self.views = []
         weights, scales = ([each[name] for each in self.buffers] for name in ("weight", "weight_scale"))
         kinds = {(type(each), each.device, each.dim()) for each in (*weights, *scales)}
         if kinds != {(Tensor, weights[0].device, 2)} or [len(weight) for weight in weights] != self.sizes:
             return
-        self.whole = zero_weight((sum(self.sizes), weights[0].shape[1]), weights[0].device), torch.cat(scales)
-        parts = self.whole[0].split_with_sizes(self.sizes), self.whole[1].split_with_sizes([len(s) for s in scales])
-        for buffers, weight, scale in zip(self.buffers, *parts, strict=True):
-            self.views.append((weight.detach().copy_(buffers["weight"]), scale.detach()))
-            buffers["weight"], buffers["weight_scale"] = self.views[-1]
+        if weights[0].is_cuda and (view_of_all(weights) is None or view_of_all(scales) is None):
+            parts = zero_weight((sum(self.sizes), weights[0].shape[1]), weights[0].device).split(self.sizes)
+            weights = [part.detach().copy_(weight) for part, weight in zip(parts, weights, strict=True)]
+            scales = [part.detach() for part in torch.cat(scales).split([len(scale) for scale in scales])]
+        self.views = list(zip(weights, scales, strict=True))
+        for buffers, view in zip(self.buffers, self.views, strict=True):
+            buffers["weight"], buffers["weight_scale"] = view
 
     def dissolve(self) -> None:
         """Ends the sharing for good, so that the joined weight is freed with the last layer that views it."""
-        self.whole, self.views, self.sizes = None, [], []
+        self.views, self.sizes = [], []
 
     def _is_joined(self) -> bool:
-        if self.whole is None:
+        if not self.views:
             return False
         for buffers, (weight, scale) in zip(self.buffers, self.views, strict=True):
             if buffers["weight"] is not weight or buffers["weight_scale"] is not scale:
                 return False
-        if torch.compiler.is_compiling() or self.whole[0].is_meta:
-            return True
-        # Assigning to `data` keeps a tensor's identity, and changes only its address.
-        weights, scales = self.whole[0].data_ptr(), self.whole[1].data_ptr()
-        for weight, scale in self.views:
-            if weight.data_ptr() != weights or scale.data_ptr() != scales:
-                return False
-            weights, scales = weights + weight.shape[0] * weight.stride(0), scales + scale.nbytes
         return True
 
     def serves(self, layers: Sequence[Any]) -> bool:
         """Says whether one product would compute what calling each of these modules does."""
         if not self._is_joined():
             if not torch.compiler.is_compiling():  # The old weights may be all that is left on their device.
-                self.whole, self.views = None, []
+                self.views = []
             return False
         first = layers[0]
         for layer, buffers in zip(layers, self.buffers, strict=True):
             if getattr(layer, "_shared", None) is not self or layer._buffers["weight"] is not buffers["weight"]:
                 return False
-            if not is_undisturbed(layer) or buffers["input_scale"] is not None:
+            if not is_undisturbed(layer) or buffers["input_scale"] is not None or layer._awaited:
                 return False
-            if _options(layer) != _options(first):
+            if _options(layer) != _options(first) or "bias" not in layer._parameters:
                 return False
         return len({each["bias"] is None for each in self.parameters}) == 1
 
-    def multiply(self, x: Tensor, layer: Any, **epilogue: Any) -> Tensor:
-        """Returns all the layers' results side by side, under the options of any one of them."""
-        assert self.whole is not None
+    def multiply(self, x: Tensor, layer: Any, **epilogue: Any) -> Tensor | None:
+        """Returns all the layers' results side by side, under the options of any one of them, or else None."""
+        weights, scales = [view[0] for view in self.views], [view[1] for view in self.views]
         biases: list[Any] = [each["bias"] for each in self.parameters]
+        is_traced = x.is_meta or needs_operator((x,), counts_autograd=False)
+        if is_traced and self._needs_gradient(x):  # The backward pass would keep a joined copy of the weights.
+            return None
         bias = None if biases[0] is None else torch.cat(biases) if len(biases) > 1 else biases[0]
-        weight = pack(*self.whole, "e4m3", self.block)
-        return linear(x, weight, None, bias, **_options(layer), **epilogue)
+        amax_limit, accumulation, fp8_backward = _options(layer)
+        if is_traced:
+            dtype, written = result_types(x, None)
+            operands = x, weights, scales, bias, amax_limit, written, accumulation
+            return LINEAR_JOINED.overload(*operands, tile=self.block, **epilogue).to(dtype)  # type: ignore[no-any-return]
+        if x.is_cuda and is_capturing():
+            mark_captured(weights[0])
+        weight = pack(concatenated(weights), concatenated(scales), "e4m3", self.block)
+        options = {"amax_limit": amax_limit, "accumulation": accumulation, "fp8_backward": fp8_backward}
+        return linear(x, weight, None, bias, **options, **epilogue)
 
     def result_for(self, layer: Any, x: Tensor) -> Tensor | None:
-        """The first layer computes for all. Another gets its part if it was given the very same tensor."""
-        if not isinstance(x, Tensor):  # torch.fx records each layer's own call.
+        """The first layer works for all. Another gets its part if it was given the very same tensor, unchanged."""
+        if not isinstance(x, Tensor) or not x.dim():  # torch.fx records each layer's own call.
             return None
+        version = 0 if torch.compiler.is_compiling() or x.is_inference() else x._version
         if layer._shared_index == 0:
-            # Models view these results in any shape, so each must be contiguous. A single row already is.
-            results = [each.contiguous() for each in self.multiply(x, layer).split_with_sizes(self.sizes, -1)]
-            self.pending = {index: (x, results[index]) for index in range(1, len(results))}
-            return results[0]
+            self.pending = {index: (x, version, each) for index, each in enumerate(self._share(x, layer))}
         entry = self.pending.pop(layer._shared_index, None)
-        return entry[1] if entry is not None and entry[0] is x else None
+        if entry is None or entry[0] is not x or entry[1] != version:
+            return None
+        if isinstance(entry[2], Tensor):
+            return entry[2]
+        weight, scale = self.views[layer._shared_index]
+        options = {"out_dtype": result_types(x, None)[0], "accumulation": layer.accumulation}
+        y = matmul(entry[2], pack(weight, scale, "e4m3", self.block).mT, bias=layer._parameters["bias"], **options)
+        return y.view(*x.shape[:-1], weight.shape[0])
+
+    def _share(self, x: Tensor, layer: Any) -> Sequence[Any]:
+        """Returns for each layer its result, or else x as a Quantized. It is empty if they have nothing to share."""
+        has_few_rows: Any = prod(x.shape[:-1]) <= MOST_JOINED_ROWS
+        if torch.compiler.is_compiling():  # A graph for any number of rows must not depend on it.
+            has_few_rows = torch.fx.experimental.symbolic_shapes.statically_known_true(has_few_rows)
+        if has_few_rows:
+            whole = self.multiply(x, layer)
+            # Models view these results in any shape, so each must be contiguous. A single row already is.
+            return [] if whole is None else [each.contiguous() for each in whole.split_with_sizes(self.sizes, -1)]
+        if self._needs_gradient(x) or x.itemsize == 1 or not x.is_floating_point():
+            return []
+        if not torch.compiler.is_compiling() and x.is_cuda and is_capturing():
+            mark_captured(self.views[0][0])
+        rows = x.reshape(-1, x.shape[-1])
+        return [quantize(rows, amax_limit=layer.amax_limit, block=self.block and (1, 128))] * len(self.sizes)
+
+    def _needs_gradient(self, x: Tensor) -> bool:
+        operands = x, *(each["bias"] for each in self.parameters)
+        return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in operands)
 
 
-def _options(layer: Any) -> dict[str, Any]:
-    return {"amax_limit": layer.amax_limit, "accumulation": layer.accumulation, "fp8_backward": layer.fp8_backward}
+def _options(layer: Any) -> tuple[Any, ...]:
+    return layer.amax_limit, layer.accumulation, layer.fp8_backward
 
 
 def is_undisturbed(module: nn.Module) -> bool:
