@@ -21,6 +21,7 @@ SECTIONS = {
     "top-k": "top_k.searches",
     "generate": "generate.generate",
     "decoder-layers": "compiled_models.decoder_layers",
+    "scopes": "scopes.scopes",
     "training": "training.mlp_block",
     "frozen": "training.frozen_layers",
     "sustained": "products.sustained",

@@ -91,6 +91,9 @@ def bench(monkeypatch):
     layers.QWEN.sizes.update(heads, moe_intermediate_size=32, num_experts=16)
     layers.CASES = [(model, min(tokens, 12)) for model, tokens in layers.CASES]
     layers.UNCAPTURED_CALLS = 1
+    scopes, narrow = importlib.import_module("sections.scopes"), heads | {"intermediate_size": 64}
+    scopes.LAYERS, scopes.CALLS = 1, 1
+    scopes.CASES = [("bert", narrow | {"vocab_size": 1000}, [(2, 40)]), ("vit", narrow, [(1, 3, 224, 224)])]
     generate = importlib.import_module("sections.generate")
     generate.SIZES, generate.NEW_TOKENS = {"num_hidden_layers": 1, "vocab_size": 64}, 2
     top_k = importlib.import_module("sections.top_k")

@@ -20,7 +20,7 @@ from fp8mm.torch._layers.entries import copy_for
 from fp8mm.torch._layers.frozen import FrozenModule, parse_block
 from fp8mm.torch._layers.shared_input import SharedInput
 from fp8mm.torch._layers.weight import E4M3, Weight
-from fp8mm.torch._ops.capture import is_capturing, mark_captured, was_captured
+from fp8mm.torch._ops.capture import is_capturing, was_captured
 from fp8mm.torch._ops.dispatch import needs_operator
 from fp8mm.torch._ops.functions import linear
 
@@ -203,18 +203,17 @@ def _forward(
     accumulation: str,
     fp8_backward: bool = False,
 ) -> Tensor:
-    if type(weight) is Weight:  # A graph that torch.fx made has read the attribute.
-        weight = weight.codes
     # On a GPU, decoding is bound by the host's time, so the usual call skips the general function's Python.
     is_usual = (
-        not needs_operator((x, weight, scale, bias, input_scale))
-        and type(x) is Tensor
+        not needs_operator((x, scale) if bias is None and input_scale is None else (x, scale, bias, input_scale))
+        and type(x) is type(weight) is Tensor
         and x.is_cuda
         and x.dtype is not torch.float64
         and not torch.is_autocast_enabled("cuda")
+        and not is_capturing()
     )
-    if is_usual and is_capturing():
-        mark_captured(weight)
+    if not is_usual and type(weight) is Weight:  # A graph that torch.fx made has read the attribute.
+        weight = weight.codes
     run: Callable[..., Tensor] = fp8mm.linear if is_usual else linear
     if block is not None:  # A bare grid of scales could be taken for a row of them.
         weight, scale = pack(weight, scale, "e4m3", block), None

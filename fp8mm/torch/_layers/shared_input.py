@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from fp8mm._ops.quantized import pack
 from fp8mm.torch._layers.frozen import zero_weight
-from fp8mm.torch._ops.capture import is_capturing, mark_captured
 from fp8mm.torch._ops.dispatch import needs_operator
 from fp8mm.torch._ops.functions import linear, matmul, quantize, result_types
 from fp8mm.torch._ops.joined import LINEAR_JOINED, concatenated, view_of_all
@@ -95,8 +94,6 @@ class SharedInput:
             dtype, written = result_types(x, None)
             operands = x, weights, scales, bias, amax_limit, written, accumulation
             return LINEAR_JOINED.overload(*operands, tile=self.block, **epilogue).to(dtype)  # type: ignore[no-any-return]
-        if x.is_cuda and is_capturing():
-            mark_captured(weights[0])
         weight = pack(concatenated(weights), concatenated(scales), "e4m3", self.block)
         options = {"amax_limit": amax_limit, "accumulation": accumulation, "fp8_backward": fp8_backward}
         return linear(x, weight, None, bias, **options, **epilogue)
@@ -129,8 +126,6 @@ class SharedInput:
             return [] if whole is None else [each.contiguous() for each in whole.split_with_sizes(self.sizes, -1)]
         if self._needs_gradient(x) or x.itemsize == 1 or not x.is_floating_point():
             return []
-        if not torch.compiler.is_compiling() and x.is_cuda and is_capturing():
-            mark_captured(self.views[0][0])
         rows = x.reshape(-1, x.shape[-1])
         return [quantize(rows, amax_limit=layer.amax_limit, block=self.block and (1, 128))] * len(self.sizes)
 

@@ -20,6 +20,7 @@ from torch.nn import Parameter
 
 from fp8mm._gradients import Arguments
 from fp8mm._ops.quantized import KINDS, Quantized, pack
+from fp8mm.torch._ops.capture import is_capturing, mark_captured
 
 FP8_TYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 # An operator takes a Quantized as three arguments: its data, its scale and its block.
@@ -109,6 +110,8 @@ class Operator:
         is_plain = not needs_operator(operands) and _BACKWARD_OPTION not in options
         if not (first.is_cuda or first.is_cpu) or not (is_plain or _only_autograd_watches(operands)):
             return self._dispatch
+        if first.is_cuda and is_capturing():
+            mark_captured(operands)
         function = self.function if first.is_cuda else self.function_on_cpu
         return function if is_plain else functools.partial(self._run_eagerly, function)
 
@@ -152,6 +155,8 @@ class Operator:
         return self._run(function, self.named(values))
 
     def _run(self, function: Callable[..., Any], arguments: Arguments) -> Any:
+        if function is self.function and is_capturing():
+            mark_captured(arguments.values())
         arguments.pop(_BACKWARD_OPTION, None)
         for name, scale_name, block_name in self.parts:
             if (block := arguments.pop(block_name, None)) is not None:

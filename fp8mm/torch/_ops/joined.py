@@ -11,7 +11,6 @@ from torch import Tensor
 
 import fp8mm
 from fp8mm._ops.quantized import pack
-from fp8mm.torch._ops.capture import is_capturing, mark_captured
 from fp8mm.torch._ops.dispatch import Operator
 from fp8mm.torch._ops.operators import LINEAR
 
@@ -36,8 +35,6 @@ def concatenated(parts: Sequence[Tensor]) -> Tensor:
 
 
 def _multiply(x: Tensor, weights: list[Tensor], scales: list[Tensor], tile: Any = None, **options: Any) -> Tensor:
-    if x.is_cuda and is_capturing():
-        mark_captured(weights[0])
     weight = pack(concatenated(weights), concatenated(scales), "e4m3", tile and tuple(tile))
     return fp8mm.linear(x, weight, **options)
 
