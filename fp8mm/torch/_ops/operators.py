@@ -95,7 +95,7 @@ LINEAR = Operator(
 QUANTIZE = Operator(
     f"quantize(Tensor x, int? axis=-1, str format='e4m3', float? amax_limit=None, {_NORM}, "
     "int[]? block=None) -> (Tensor, Tensor)",
-    fp8mm.quantize,
+    lambda x, **options: tuple(fp8mm.quantize(x, **options)),  # The dispatcher would index a Quantized by rows.
     _empty_quantized,
 )
 QUANTIZE_BOTH_WAYS = Operator(
