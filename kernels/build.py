@@ -22,6 +22,7 @@ UTILITY_MODULES = (
     "dequantize",
     "sum_slices",
     "repack",
+    "groups",
     "moe_scatter",
     "moe_combine",
     "idle",

@@ -9,7 +9,8 @@
 
 typedef enum { E4M3, E5M2, BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT8, INT32, INT64, OTHER_DTYPE } DType;
 typedef enum { NO_ACTIVATION, RELU, GELU, GELU_TANH, SILU } Activation;
-typedef enum { DENSE, BATCHED, GROUPED } Grouping;
+// The last three have offsets, which say where each group ends on that axis.
+typedef enum { DENSE, BATCHED, ALONG_M, ALONG_N, ALONG_K } Grouping;
 
 // The arrays of a product. fp8mm/_base/operands.pxd describes each. XLA's calls pass the inputs in this order, so a new
 // one goes just before OUT. The results come last.
@@ -22,6 +23,11 @@ enum {
   SCALE_BLOCK = 128,  // the side of a block that shares a scale
   MAX_BEST = 256,     // the most results that matmul_topk keeps of a row
 };
+
+FP8MM_INLINE int is_ragged(Grouping grouping) { return grouping >= ALONG_M; }
+
+// Whether the groups are parts of one matrix of results. Only the device then knows how many tiles there are.
+FP8MM_INLINE int cuts_result(Grouping grouping) { return grouping == ALONG_M || grouping == ALONG_N; }
 
 FP8MM_INLINE int element_bytes(DType dtype) {
   if (dtype == BFLOAT16 || dtype == FLOAT16) return 2;

@@ -47,8 +47,8 @@ typedef enum {
 } Finish;
 
 // TMA takes four times as long over a row that lies outside an operand, so the last box is an edge: what remains
-// after the whole ones, or half a box with offsets. The rest of its stage is stale, and feeds only sums that are never
-// stored.
+// after the whole ones, or half a box on a ragged axis. The rest of its stage is stale, and feeds only sums that are
+// never stored.
 typedef struct {
   TensorMap whole, edge;
 } OperandMaps;
@@ -61,7 +61,7 @@ typedef struct {
   int k_slices;                          // how many clusters share K, and leave their sums in scratch memory
   int blocks_per_sm;                     // how many blocks its shared memory leaves room for
   int tile_rows;                         // the rows of a in a tile, which may be fewer than the variant's
-  int cluster_tiles_m, cluster_tiles_n;  // in one group; cluster_tiles_m is unused with offsets
+  int cluster_tiles_m, cluster_tiles_n;  // in one group; that of a ragged axis is unused
   int clusters;                          // in the grid
   int band;                              // how many cluster tiles along M are walked together, for reuse in L2
   int stages;
@@ -76,12 +76,13 @@ typedef struct {
   TensorMap out_map, out_tail_map;
 
   Choice choice;
+  Grouping grouping;
   int m, k, groups;                       // Slices of K take the place of groups.
   int n, result_columns;                  // When gated, n counts both halves, each padded to a multiple of GATE_RUN.
   int k_blocks_per_plane, longer_planes;  // the quotient and remainder of K's blocks over the planes of all slices
   int planes_per_group;                   // split_k if the groups are slices, else 0
   int log_block_columns;                  // With block scales, this many columns share each of b's.
-  unsigned cluster_tiles;                 // of all groups; the largest number with offsets
+  unsigned cluster_tiles;                 // of all groups; the largest number if the groups cut the result
   unsigned quick_tiles, band_reciprocal;  // up to this index, a multiplication divides by `band`
   int a_group_step, b_group_step;         // 1 if the operand has a matrix for each group, else 0
   unsigned given;                         // a bit for each Role that the call has

@@ -1,6 +1,6 @@
 // Quantizes where a scale spans several lines of x: by columns, by columns and rows at once, and by square blocks.
+#include "column_tile.cuh"
 #include "ptx/dependent_launch.cuh"
-#include "quantization.cuh"
 
 namespace {
 
@@ -14,8 +14,7 @@ struct GridPlace {
 };
 
 // Columns take two launches of one grid: FIND_AMAX writes the maxima of each block's run of tiles, and SCALE_BY_AMAX
-// combines them and quantizes. A thread holds one vector from each of eight lines, so it transposes in its registers.
-// With `BothWays`, the same two reads of x also quantize its lines.
+// combines them and quantizes. With `BothWays`, the same two reads of x also quantize its lines.
 template <DType Input, DType Format, bool BothWays>
 class ColumnQuantizer {
  public:
@@ -31,20 +30,11 @@ class ColumnQuantizer {
   }
 
  private:
-  using Part = Vector<Input>;
-  static constexpr int kLines = 8, kColumns = TILE_LINE_BYTES / Part::kElementBytes;
+  using Tile = ColumnTile<Input>;
+  using Part = typename Tile::Part;
+  using Column = typename Tile::Column;
+  static constexpr int kLines = Tile::kLines, kColumns = Tile::kColumns;
 
-  // A column of a thread's vectors.
-  struct Column {
-    static constexpr int kCount = kLines;
-    const Part (&parts)[kLines];
-    int index;
-    DEVICE float operator[](int line) const { return parts[line][index]; }
-  };
-
-  // A warp reads whole cache lines of x, and writes whole sectors of codes.
-  static DEVICE int own_column() { return (threadIdx.x / 128 * 8 + threadIdx.x % 8) * Part::kCount; }
-  static DEVICE int own_line() { return threadIdx.x % 128 / 8 * kLines; }
   DEVICE int first_column() const { return place_.across * kColumns; }
 
   DEVICE float* maxima_of(int run) const {
@@ -55,26 +45,16 @@ class ColumnQuantizer {
   // The last visit goes backwards, so that it finds in L2 what the first one read last.
   template <bool IsLast, class Before, class Use>
   DEVICE void visit(Before before, Use use) const {
-    const int column = first_column() + own_column(), count = params_.line_length - column;
+    const int column = first_column() + Tile::own_column(), count = params_.line_length - column;
     const char* const top = params_.x + place_.matrix * params_.x_matrix_stride + i64{column} * Part::kElementBytes;
-    const bool is_aligned = count >= Part::kCount && (reinterpret_cast<u64>(top) | params_.x_pitch) % 16 == 0;
     ROLLED
     for (int step = 0; step < params_.tiles_per_run; ++step) {
       const int tile = (IsLast ? params_.tiles_per_run - 1 - step : step) * params_.runs + place_.run;
-      const int line = tile * TILE_LINES + own_line();
+      const int line = tile * TILE_LINES + Tile::own_line();
       if (!BothWays && (line >= params_.lines || count <= 0)) continue;  // Lines need every lane for their shuffles.
       before(line);
       Part parts[kLines] = {};
-      const char* address = top + line * params_.x_pitch;
-      if (is_aligned && line + kLines <= params_.lines) {
-        UNROLL
-        for (int i = 0; i < kLines; ++i) parts[i].load_whole(address + i * params_.x_pitch);
-      } else {
-        UNROLL
-        for (int i = 0; i < kLines; ++i) {
-          if (line + i < params_.lines) parts[i].load(address + i * params_.x_pitch, count);
-        }
-      }
+      Tile::load(parts, top + line * params_.x_pitch, params_.x_pitch, params_.lines - line, count);
       use(parts, line);
     }
   }
@@ -92,7 +72,7 @@ class ColumnQuantizer {
     };
     visit<false>([](int) {}, use);
     UNROLL
-    for (int i = 0; i < Part::kCount; ++i) atomicMax(&maxima[own_column() + i], __float_as_uint(amax[i]));
+    for (int i = 0; i < Part::kCount; ++i) atomicMax(&maxima[Tile::own_column() + i], __float_as_uint(amax[i]));
     __syncthreads();
     if (threadIdx.x < kColumns && first_column() + threadIdx.x < params_.line_length) {
       maxima_of(place_.run)[threadIdx.x] = __uint_as_float(maxima[threadIdx.x]);
@@ -118,7 +98,7 @@ class ColumnQuantizer {
   DEVICE void warp_quantize_lines(const Part (&parts)[kLines], int line, float amax) const {
     const LineQuantizeParams& lines = params_.by_lines;
     const Scaling scaling = Scaling::of_amax<Format>(amax, params_.amax_limit);
-    const int column = first_column() + own_column(), own = line + threadIdx.x % kLines;
+    const int column = first_column() + Tile::own_column(), own = line + threadIdx.x % kLines;
     if (place_.across == 0 && threadIdx.x < TILE_LINES && own < params_.lines) lines.scale[own] = scaling.scale;
     char* address = lines.data + line * lines.pitch + column;
     UNROLL
@@ -150,7 +130,7 @@ class ColumnQuantizer {
 
   DEVICE void quantize(u32 (&multipliers)[kColumns]) const {
     find_multipliers(multipliers);
-    const int column = first_column() + own_column();
+    const int column = first_column() + Tile::own_column();
     char* const first_row = params_.data + place_.matrix * params_.data_matrix_stride + column * params_.data_pitch;
     float line_amax = 0;
     const auto load_line_amax = [&](int line) {
@@ -162,7 +142,7 @@ class ColumnQuantizer {
       for (int i = 0; i < Part::kCount; ++i) {
         if (column + i >= params_.line_length) break;
         store_codes<kLines>(first_row + i * params_.data_pitch + line, params_.lines - line,
-                            codes_of<Format>(Column{parts, i}, __uint_as_float(multipliers[own_column() + i])));
+                            codes_of<Format>(Column{parts, i}, __uint_as_float(multipliers[Tile::own_column() + i])));
       }
       if constexpr (BothWays) warp_quantize_lines(parts, line, line_amax);
     });

@@ -90,7 +90,7 @@ class Product:
         (m, n, k), device = shape, pool.codes.device
         self.pool, self.a, self.keywords = pool, pool.take((m, k), (k, 1)), dict(options)
         self.function: Callable[..., Any] = fp8mm.matmul
-        stack = (self.keywords.pop("groups"),) if self.keywords.pop("has_offsets", False) else ()
+        stack = (self.keywords.pop("groups"),) if self.keywords.pop("grouping", None) == "along_m" else ()
         self.layout = (*stack, k, n), (n * k,) * len(stack) + (1, k)
         if self.keywords.pop("scales", "rowwise") == "rowwise":
             scales = torch.empty(m, 1, device=device), torch.empty(*stack, 1, n, device=device)

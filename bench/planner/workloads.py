@@ -53,13 +53,13 @@ def _groups(options: Options, rng: random.Random) -> Iterator[Workload]:
         m = _draw(rng, max(2, groups / 32), groups * 1024)
         shape = Shape(m, _draw(rng, 512, 14336, 256), _draw(rng, 256, 14336, 128))
         if 3e7 < groups * shape.n * shape.k < MOST_WEIGHT_BYTES and shape.flops < MOST_FLOPS:
-            yield shape, options | epilogue | {"groups": groups, "has_offsets": True}
+            yield shape, options | epilogue | {"groups": groups, "grouping": "along_m"}
 
 
 def _experts(rng: random.Random) -> Iterator[Workload]:
     found = []
     for model, tokens, options in itertools.product(shapes.MOE, shapes.MOE_TOKENS, ({}, BLOCKS)):
-        m, grouped = tokens * model.top, options | {"groups": model.experts, "has_offsets": True}
+        m, grouped = tokens * model.top, options | {"groups": model.experts, "grouping": "along_m"}
         found.append((Shape(m, 2 * model.inner, model.width), grouped | SWIGLU))
         found.append((Shape(m, model.width, model.inner), grouped))
     return _shuffled([each for each in found if each[0].flops < MOST_FLOPS], rng)

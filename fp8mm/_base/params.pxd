@@ -1,7 +1,7 @@
 # Cython's view of kernels/params.h, which documents the fields.
 
 from fp8mm._base.operands cimport ROLE_COUNT
-from fp8mm._base.problem cimport Activation
+from fp8mm._base.problem cimport Activation, Grouping
 from fp8mm._base.tensor cimport MAX_RANK, DType
 
 
@@ -62,6 +62,7 @@ cdef extern from "params.h":
         OperandMaps a_maps, b_maps
         TensorMap out_map, out_tail_map
         Choice choice
+        Grouping grouping
         int m, k, groups, n, result_columns, k_blocks_per_plane, longer_planes, planes_per_group, log_block_columns
         unsigned cluster_tiles, quick_tiles, band_reciprocal
         int a_group_step, b_group_step

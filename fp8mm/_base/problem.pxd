@@ -18,7 +18,12 @@ cdef extern from "enums.h":
     ctypedef enum Grouping:
         DENSE
         BATCHED
-        GROUPED
+        ALONG_M
+        ALONG_N
+        ALONG_K
+
+    bint is_ragged(Grouping grouping) nogil
+    bint cuts_result(Grouping grouping) nogil
 
     enum:
         MAX_EXTENT  # This limits M (all leading dimensions together), N, K, and a quantized axis.

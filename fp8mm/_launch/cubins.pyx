@@ -12,7 +12,7 @@ from fp8mm._cuda.loader cimport cuda, status_of, success
 from fp8mm._planner.catalog cimport cubin_folder, variant_count, variants
 
 cdef enum:
-    UTILITY_MODULES = 8
+    UTILITY_MODULES = 9
     PATH_BYTES = 4096
     CUDA_ERROR_FILE_NOT_FOUND = 301
 
@@ -110,6 +110,11 @@ cdef void load_utilities(Loader* loader, Kernels* kernels) noexcept nogil:
     kernels.repack_rows = find_function(loader, "repack_rows")
     kernels.repack_columns = find_function(loader, "repack_columns")
     kernels.repack_elements = find_function(loader, "repack_elements")
+    load_module(loader, "groups")
+    kernels.cut_groups = find_function(loader, "cut_groups")
+    kernels.copy_groups = find_function(loader, "copy_groups")
+    find_for_each_float(loader, kernels.find_group_maxima, "find_group_maxima")
+    find_for_each_float(loader, kernels.quantize_groups, "quantize_groups")
     load_module(loader, "moe_scatter")
     kernels.moe_count = find_function(loader, "moe_count")
     find_for_each_float(loader, kernels.moe_scatter[0], "moe_scatter_rows")

@@ -4,12 +4,12 @@ from libc.limits cimport UINT_MAX
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
-from fp8mm._base.operands cimport BIAS, OUT, RESIDUAL, ROLE_COUNT, SCALE_A, SCALE_B, A, B
+from fp8mm._base.operands cimport BIAS, OUT, RESIDUAL, ROLE_COUNT, A, B
 from fp8mm._base.params cimport (
     ACTIVATED_FINISH, ADDED_FINISH, BLOCK_K, MASKED_STORE, PACKED_STORE, PLAIN_FINISH, RECIPROCAL_BITS, ROLLED_FINISH,
     SHIFTED_STORE, SLAB_PITCH, TMA_STORE, Finish, GemmParams, OperandParams
 )
-from fp8mm._base.problem cimport BATCHED, GROUPED, NO_ACTIVATION, RELU, has
+from fp8mm._base.problem cimport ALONG_M, ALONG_N, NO_ACTIVATION, RELU, cuts_result, has
 from fp8mm._base.tensor cimport FLOAT32, PITCH_BYTES, ceil_div, element_bytes
 from fp8mm._cuda.devices cimport enter_context, leave_context
 from fp8mm._cuda.loader cimport success
@@ -36,13 +36,17 @@ cdef Epilogue epilogue_of(const GemmProblem* problem) noexcept nogil:
     return PLAIN
 
 
-cdef inline bint is_made_of_chunks(const Tensor* tensor, int chunk_bytes) noexcept nogil:
-    return row_length(tensor) * element_bytes(tensor.dtype) % chunk_bytes == 0 and has_aligned_rows(tensor, chunk_bytes)
+cdef inline bint is_made_of_chunks(const GemmProblem* problem, const Tensor* tensor, int chunk_bytes) noexcept nogil:
+    """The tensor has the result's shape. Groups along N may cut any chunk."""
+    return (
+        problem.grouping != ALONG_N and row_length(tensor) * element_bytes(tensor.dtype) % chunk_bytes == 0
+        and has_aligned_rows(tensor, chunk_bytes)
+    )
 
 
 cdef inline bint has_paired_residual(const GemmProblem* problem) noexcept nogil:
     cdef const Tensor* residual = &problem.operands[RESIDUAL]
-    return has(problem, RESIDUAL) and is_made_of_chunks(residual, 2 * element_bytes(residual.dtype))
+    return has(problem, RESIDUAL) and is_made_of_chunks(problem, residual, 2 * element_bytes(residual.dtype))
 
 
 cdef Finish pick_finish(const GemmProblem* problem, Store store) noexcept nogil:
@@ -59,16 +63,18 @@ cdef Finish pick_finish(const GemmProblem* problem, Store store) noexcept nogil:
 cdef Store pick_store(const GemmProblem* problem, const Tensor* out, const Choice* choice) noexcept nogil:
     cdef const Variant* variant = &variants[choice.variant]
     cdef int size = element_bytes(out.dtype)
+    cdef bint is_plain = epilogue_of(problem) == PLAIN
     if variant.schedule == SKINNY:
-        return PACKED_STORE if epilogue_of(problem) == PLAIN and is_made_of_chunks(out, PACKED_BYTES) else MASKED_STORE
+        return PACKED_STORE if is_plain and is_made_of_chunks(problem, out, PACKED_BYTES) else MASKED_STORE
     cdef int narrowest = variant.warpgroup_columns % variant.piece_columns or variant.piece_columns
     # TMA moves and clips a store only in whole 16-byte chunks.
     if (
-        is_made_of_chunks(out, PITCH_BYTES) and why_tma_cannot_address(out, problem.grouping == BATCHED) == NULL
+        is_made_of_chunks(problem, out, PITCH_BYTES)
+        and why_tma_cannot_address(out, matrix_axes_of(problem, OUT)) == NULL
         and (narrowest >> problem.options.gated) * size % PITCH_BYTES == 0
     ):
         return TMA_STORE
-    return SHIFTED_STORE if epilogue_of(problem) == PLAIN and has_contiguous_rows(out) else MASKED_STORE
+    return SHIFTED_STORE if is_plain and has_contiguous_rows(out) else MASKED_STORE
 
 
 cdef Status encode_operands(GemmParams* params, const GemmProblem* problem) noexcept nogil:
@@ -81,10 +87,11 @@ cdef Status encode_operands(GemmParams* params, const GemmProblem* problem) noex
     find_matrices(b, matrix_axes_of(problem, B), &b_matrices)
     params.a_group_step, params.b_group_step = a_matrices.matrix_stride != 0, b_matrices.matrix_stride != 0
     cdef int a_box = choice.tile_rows >> choice.log_cluster_n, b_box = variant.tile_n >> choice.log_cluster_m
-    cdef Status status = encode_operand(&params.b_maps, b, &b_matrices, b_box, b_matrices.rows % b_box, params.gated)
+    cdef int b_edge = ceil_div(b_box, 2) if problem.grouping == ALONG_N else b_matrices.rows % b_box
+    cdef Status status = encode_operand(&params.b_maps, b, &b_matrices, b_box, b_edge, params.gated)
     if status.code or variant.is_fused:
         return status
-    cdef int a_edge = ceil_div(a_box, 2) if problem.grouping == GROUPED else a_matrices.rows % a_box
+    cdef int a_edge = ceil_div(a_box, 2) if problem.grouping == ALONG_M else a_matrices.rows % a_box
     return encode_operand(&params.a_maps, a, &a_matrices, a_box, a_edge, False)
 
 
@@ -121,8 +128,6 @@ cdef void set_operands(GemmParams* params, const GemmProblem* problem) noexcept 
         if has(problem, role):
             params.operands[role] = operand_params(&problem.operands[role], matrix_axes_of(problem, role))
     params.has_paired_residual = has_paired_residual(problem)
-    if params.k == 0:  # An empty sum is zero whatever the scales hold.
-        params.operands[SCALE_A] = params.operands[SCALE_B] = OperandParams(NULL, 0, 0, 0, 1, FLOAT32)
 
 
 cdef void set_schedule(GemmParams* params, const GemmProblem* problem) noexcept nogil:
@@ -130,8 +135,8 @@ cdef void set_schedule(GemmParams* params, const GemmProblem* problem) noexcept 
     cdef int k_blocks = ceil_div(params.k, BLOCK_K), planes = choice.split_k * choice.k_slices
     params.k_blocks_per_plane, params.longer_planes = k_blocks // planes, k_blocks % planes
     params.planes_per_group = choice.split_k if choice.k_slices > 1 else 0
-    params.groups = problem.groups
-    if problem.grouping == GROUPED:
+    params.grouping, params.groups = problem.grouping, problem.groups
+    if cuts_result(problem.grouping):
         params.cluster_tiles = UINT_MAX
     else:
         params.cluster_tiles = <unsigned>choice.cluster_tiles_m * choice.cluster_tiles_n * params.groups

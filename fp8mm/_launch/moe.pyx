@@ -8,7 +8,7 @@ from fp8mm._base.moe cimport (
 )
 from fp8mm._base.operands cimport OFFSETS, OUT, SCALE_A, SCALE_B, A, B
 from fp8mm._base.params cimport OperandParams
-from fp8mm._base.problem cimport GROUPED, NO_ACTIVATION, SCALE_BLOCK, GemmProblem
+from fp8mm._base.problem cimport ALONG_M, NO_ACTIVATION, SCALE_BLOCK, GemmProblem
 from fp8mm._base.tensor cimport (
     BFLOAT16, E4M3, FLOAT32, INT32, PITCH_BYTES, DType, Tensor, ceil_div, element_bytes, element_count, insert_axis,
     make_dense
@@ -79,7 +79,7 @@ cdef void fill_products(
     insert_axis(&offsets, 2)
     for index in range(2):
         product, weight = &products[index], DOWN if index else GATE_UP
-        product.grouping, product.groups, product.block_columns = GROUPED, experts, problem.block_columns[index]
+        product.grouping, product.groups, product.block_columns = ALONG_M, experts, problem.block_columns[index]
         product.given, product.options = 1 << A | 1 << B | 1 << SCALE_B | 1 << OFFSETS | 1 << OUT, problem.options
         product.operands[B], product.operands[SCALE_B] = problem.operands[weight], problem.operands[weight + 1]
         product.operands[OFFSETS] = offsets

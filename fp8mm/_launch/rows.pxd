@@ -2,9 +2,9 @@
 
 from libc.stdint cimport int64_t, uintptr_t
 
-from fp8mm._base.operands cimport B, follows_rows
+from fp8mm._base.operands cimport PER_RESULT, B, follows_rows, operand
 from fp8mm._base.params cimport GATE_RUN, OperandParams
-from fp8mm._base.problem cimport BATCHED, GemmProblem
+from fp8mm._base.problem cimport ALONG_K, ALONG_N, BATCHED, GemmProblem
 from fp8mm._base.tensor cimport PITCH_BYTES, Tensor, ceil_div, element_bytes, leading_count
 
 
@@ -92,7 +92,9 @@ cdef inline bint find_matrices(const Tensor* tensor, int matrix_axes, Matrices* 
 
 
 cdef inline int matrix_axes_of(const GemmProblem* problem, int role) noexcept nogil:
-    return problem.grouping == BATCHED or not follows_rows(role)
+    if problem.grouping == ALONG_N:
+        return operand(role).shape != PER_RESULT
+    return problem.grouping in (BATCHED, ALONG_K) or not follows_rows(role)
 
 
 cdef inline OperandParams operand_params(const Tensor* tensor, int matrix_axes) noexcept nogil:

@@ -7,7 +7,7 @@ from libc.string cimport memset
 from fp8mm._base.operands cimport CODES, OUT, PER_ROW, RMS_WEIGHT, SCALE_A, A, B, is_written, operand, scale_role
 from fp8mm._base.params cimport MASKED_STORE
 from fp8mm._base.problem cimport (
-    BATCHED, DENSE, GROUPED, SCALE_BLOCK, QuantizeProblem, has, quantizes_input, shares_codes
+    BATCHED, DENSE, SCALE_BLOCK, QuantizeProblem, has, quantizes_input, shares_codes
 )
 from fp8mm._base.tensor cimport (
     E4M3, FLOAT32, PITCH_BYTES, DType, ceil_div, dense_like, element_bytes, element_count, is_fp8, make_dense, swap_axes
@@ -210,7 +210,7 @@ cdef GemmShape shape_of(const GemmProblem* problem, const GemmPlan* plan) noexce
         n=tiled_columns(problem),
         k=row_length(a),
         groups=problem.groups,
-        has_offsets=problem.grouping == GROUPED,
+        grouping=BATCHED if problem.grouping == DENSE else problem.grouping,
         a_format=format_of(problem, A),
         b_format=format_of(problem, B),
         is_fused=plan.is_fused,

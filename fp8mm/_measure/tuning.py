@@ -10,6 +10,7 @@ from fp8mm._planner import catalog, search
 
 # These are in the order of their C enumerations.
 ACCUMULATIONS = ("accurate", "fast", "invariant")
+GROUPINGS = ("dense", "batched", "along_m", "along_n", "along_k")
 EPILOGUES = ("plain", "general", "transcendental")
 RESULT_BYTES = {"e4m3": 1, "e5m2": 1, "bfloat16": 2, "float16": 2, "float32": 4}
 GATED_COLUMNS = 16  # A gated N is padded to a multiple of this.
@@ -42,7 +43,7 @@ def candidates(
     k: int,
     *,
     groups: int = 1,
-    has_offsets: bool = False,
+    grouping: str = "batched",
     formats: tuple[str, str] = ("e4m3", "e4m3"),
     is_fused: bool = False,
     accumulation: str = "accurate",
@@ -62,7 +63,7 @@ def candidates(
         "n": -(-n // GATED_COLUMNS) * GATED_COLUMNS if gated else n,
         "k": k,
         "groups": groups,
-        "has_offsets": has_offsets,
+        "grouping": GROUPINGS.index(grouping),
         "a_format": catalog.FORMAT_CODES[formats[0]],
         "b_format": catalog.FORMAT_CODES[formats[1]],
         "is_fused": is_fused,

@@ -1,7 +1,7 @@
 """Turns a request that has passed the checks into a problem."""
 
 from fp8mm._base.operands cimport PER_COLUMN, PER_GROUP, PER_ROW, RIGHT, SINGLE, ShapeClass, follows_rows
-from fp8mm._base.problem cimport BATCHED, DENSE, GROUPED, SCALE_BLOCK
+from fp8mm._base.problem cimport ALONG_M, BATCHED, DENSE, SCALE_BLOCK
 from fp8mm._base.tensor cimport broadcast, ceil_div, dense_like, raise_rank, swap_axes
 
 
@@ -67,7 +67,7 @@ cdef inline void fill_block_scale(GemmProblem* problem, const Request* request, 
 cdef void fill_gemm(GemmProblem* problem, const Request* request) noexcept nogil:
     cdef const Tensor* b = &request.views[B].tensor
     cdef int role
-    problem.grouping = GROUPED if is_given(request, OFFSETS) else BATCHED if b.rank == 3 else DENSE
+    problem.grouping = ALONG_M if is_given(request, OFFSETS) else BATCHED if b.rank == 3 else DENSE
     problem.groups = b.shape[0] if b.rank == 3 else 1
     problem.options = request.options
     problem.given, problem.block_columns = 0, request.block_columns

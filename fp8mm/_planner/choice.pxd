@@ -1,7 +1,7 @@
 # What the planner is given. What it decides is a Choice, which kernels/params.h defines.
 
 from fp8mm._base.params cimport BLOCK_K, Choice
-from fp8mm._base.problem cimport INVARIANT, Accumulation
+from fp8mm._base.problem cimport ALONG_M, INVARIANT, Accumulation, Grouping, is_ragged
 from fp8mm._base.tensor cimport DType, ceil_div
 from fp8mm._planner.catalog cimport Scales, variants
 
@@ -35,9 +35,10 @@ cdef enum Epilogue:
 
 # All fields are ints, so that two shapes compare bytewise.
 cdef struct GemmShape:
-    int m  # These are the rows of one matrix, or with offsets those of all groups together.
-    int n, k, groups
-    bint has_offsets
+    int m  # These are the rows of one matrix, or those of all groups along M together.
+    int n, k  # Where groups cut one of these, it is the mean over the groups.
+    int groups
+    Grouping grouping  # A dense product counts as a batch of one.
     DType a_format, b_format
     bint is_fused  # The GEMM kernel is to quantize a itself.
     Accumulation accumulation
@@ -45,6 +46,11 @@ cdef struct GemmShape:
     Epilogue epilogue
     bint gated
     int result_bytes  # This is the size of one element.
+
+
+cdef inline bint has_ragged_rows(const GemmShape* shape) noexcept nogil:
+    """The cost model takes groups along the other axes for a batch."""
+    return shape.grouping == ALONG_M
 
 
 cdef inline int cluster_size(const Choice* choice) noexcept nogil:
@@ -64,7 +70,7 @@ cdef inline int most_slices(const GemmShape* shape) noexcept nogil:
     """Slices of K need scratch memory and a second kernel, so they are kept for few results with a long K."""
     if (
         shape.k < LEAST_SLICED_K or shape.k // LEAST_SLICED_ASPECT < max(shape.m, shape.n)
-        or shape.groups > 1 or shape.has_offsets or shape.gated or shape.accumulation == INVARIANT
+        or shape.groups > 1 or is_ragged(shape.grouping) or shape.gated or shape.accumulation == INVARIANT
     ):
         return 1
     return max(1, min(shape.k // (BLOCK_K * LEAST_SLICE_BLOCKS), MOST_SLICED_SUMS // shape.m // shape.n))

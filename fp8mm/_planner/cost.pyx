@@ -11,7 +11,7 @@ from fp8mm._base.params cimport BLOCK_K
 from fp8mm._base.tensor cimport ceil_div
 from fp8mm._planner.catalog cimport COOPERATIVE, MAX_VARIANTS, PINGPONG, SKINNY, Variant, variant_count, variants
 from fp8mm._planner.choice cimport (
-    CACHED_BYTES, PLAIN, TRANSCENDENTAL, cluster_rows, cluster_size, most_k_blocks, warp_result_bytes
+    CACHED_BYTES, PLAIN, TRANSCENDENTAL, cluster_rows, cluster_size, has_ragged_rows, most_k_blocks, warp_result_bytes
 )
 
 import json
@@ -64,7 +64,7 @@ cdef inline double area_of(const Variant* variant) noexcept nogil:
 
 cdef inline double row_tiles(const GemmShape* shape, int tiles_m, int tile_m, double matrices) noexcept nogil:
     """Counts the tiles down all matrices. With offsets it is an expectation, since only the device knows them."""
-    return max(matrices, <double>shape.m / tile_m + matrices / 2) if shape.has_offsets else tiles_m * matrices
+    return max(matrices, <double>shape.m / tile_m + matrices / 2) if has_ragged_rows(shape) else tiles_m * matrices
 
 
 cdef inline void cost_mainloop(
@@ -86,7 +86,7 @@ cdef inline void cost_mainloop(
 
 
 cdef inline void cost_memory(const Hardware* hardware, const GemmShape* shape, VariantCost* cost) noexcept nogil:
-    cdef double rows = shape.m if shape.has_offsets else shape.m * cost.matrices
+    cdef double rows = shape.m if has_ragged_rows(shape) else shape.m * cost.matrices
     cdef double per_byte = 1 / hardware.memory_bytes_per_us, weights = cost.matrices * shape.n * shape.k
     cdef bint is_streamed = rows * shape.k > CACHED_BYTES
     cdef double a_bytes = shape.k * (rates.weight_traffic if is_streamed else rates.activation_traffic)
@@ -99,11 +99,11 @@ cdef inline void cost_memory(const Hardware* hardware, const GemmShape* shape, V
 
 cdef void cost_variant(const Hardware* hardware, const GemmShape* shape, int index, VariantCost* cost) noexcept nogil:
     cdef const Variant* variant = &variants[index]
-    cost.matrices = -shape.groups * expm1(-<double>shape.m / shape.groups) if shape.has_offsets else shape.groups
+    cost.matrices = -shape.groups * expm1(-<double>shape.m / shape.groups) if has_ragged_rows(shape) else shape.groups
     cdef int tiles_down = ceil_div(shape.m, variant.tile_m)
     cdef double tiles_m = row_tiles(shape, tiles_down, variant.tile_m, cost.matrices), share = 1
     cost.a_rows = <double>shape.m / tiles_down
-    if shape.has_offsets:
+    if has_ragged_rows(shape):
         cost.a_rows = shape.m / tiles_m + variant.tile_m * rates.grouped_padding
         cost.a_rows = min(cost.a_rows, <double>min(shape.m, variant.tile_m))
         if variant.schedule == COOPERATIVE and variant.promotes and not variant.overlaps:
@@ -147,11 +147,11 @@ cdef inline Spread spread_of(
     return Spread(
         blocks=tiles * cluster_size(choice),
         load=load,
-        rounds=max(1.0, load + 0.5) if shape.has_offsets else ceil(load),
+        rounds=max(1.0, load + 0.5) if has_ragged_rows(shape) else ceil(load),
         k_blocks=most_k_blocks(shape, choice),
         b_rows=variant.tile_n >> choice.log_cluster_m,
         readers=tiles_m / cost.matrices,
-        is_uniform=not shape.has_offsets,
+        is_uniform=not has_ragged_rows(shape),
     )
 
 

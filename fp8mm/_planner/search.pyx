@@ -6,14 +6,14 @@ from libc.string cimport memcmp, memset
 
 from fp8mm._base.once cimport pthread_mutex_init, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock
 from fp8mm._base.params cimport BLOCK_K, EVICT_FIRST, EVICT_NORMAL, GATE_RUN, MAX_STAGES, SLAB_ROWS, SWIZZLE_ROWS
-from fp8mm._base.problem cimport FAST, INVARIANT
+from fp8mm._base.problem cimport ALONG_N, FAST, INVARIANT, cuts_result, is_ragged
 from fp8mm._base.tensor cimport ceil_div
 from fp8mm._planner.catalog cimport (
     BLOCKWISE, COLUMNWISE, MAX_VARIANTS, PINGPONG, SKINNY, Variant, variant_count, variants
 )
 from fp8mm._planner.choice cimport (
-    CACHED_BYTES, LEAST_SLICE_BLOCKS, MAX_CLUSTER, cluster_rows, cluster_size, most_k_blocks, most_slices,
-    warp_result_bytes
+    CACHED_BYTES, LEAST_SLICE_BLOCKS, MAX_CLUSTER, cluster_rows, cluster_size, has_ragged_rows, most_k_blocks,
+    most_slices, warp_result_bytes
 )
 from fp8mm._planner.cost cimport VariantCost, cost_variant, predict_microseconds
 
@@ -50,9 +50,10 @@ pthread_mutex_init(&cache_lock, NULL)
 
 
 cdef inline int64_t most_cluster_tiles(const GemmShape* shape, const Choice* choice) noexcept nogil:
-    if shape.has_offsets:  # Every group may end in a partial tile.
+    if has_ragged_rows(shape):  # Every group may end in a partial tile.
         return <int64_t>(choice.cluster_tiles_m + shape.groups) * choice.cluster_tiles_n
-    return <int64_t>choice.cluster_tiles_m * choice.cluster_tiles_n * shape.groups * choice.k_slices
+    cdef int tiles_n = choice.cluster_tiles_n + (shape.grouping == ALONG_N)
+    return <int64_t>choice.cluster_tiles_m * tiles_n * shape.groups * choice.k_slices
 
 
 cdef int even_tile_rows(const GemmShape* shape, const Choice* choice) noexcept nogil:
@@ -61,7 +62,7 @@ cdef int even_tile_rows(const GemmShape* shape, const Choice* choice) noexcept n
     cdef int tiles = choice.cluster_tiles_m << choice.log_cluster_m
     if tiles == 1 and choice.log_cluster_n == 0:
         return shape.m
-    if shape.has_offsets:
+    if has_ragged_rows(shape):
         return variant.tile_m
     cdef int step = SWIZZLE_ROWS << choice.log_cluster_n if variant.schedule == SKINNY else SLAB_ROWS
     return ceil_div(shape.m, tiles * step) * step
@@ -69,7 +70,7 @@ cdef int even_tile_rows(const GemmShape* shape, const Choice* choice) noexcept n
 
 cdef int prefetch_depth(const GemmShape* shape, const Choice* choice) noexcept nogil:
     """A deep prefetch delays the first load. It pays only where memory is the limit, and each SM has one long tile."""
-    if shape.has_offsets:
+    if is_ragged(shape.grouping):
         return 0
     if shape.m > MEMORY_BOUND_ROWS or most_cluster_tiles(shape, choice) > choice.clusters or choice.blocks_per_sm > 1:
         return 3
@@ -78,7 +79,7 @@ cdef int prefetch_depth(const GemmShape* shape, const Choice* choice) noexcept n
 
 cdef inline uint64_t b_policy(const GemmShape* shape, const Choice* choice) noexcept nogil:
     """Weights that all their readers fetch at about the same time should not push anything else out of L2."""
-    if shape.has_offsets:  # Groups vary, so many have a second tile unless the mean is well under one.
+    if has_ragged_rows(shape):  # Groups vary, so many have a second tile unless the mean is well under one.
         return EVICT_FIRST if shape.m // shape.groups <= cluster_rows(choice) * 3 // 4 else EVICT_NORMAL
     cdef bint is_read_at_once = shape.m <= CONCURRENT_ROWS and shape.k <= CONCURRENT_K
     return EVICT_FIRST if shape.m <= cluster_rows(choice) or is_read_at_once else EVICT_NORMAL
@@ -96,12 +97,12 @@ cdef Choice completed(const Hardware* hardware, const GemmShape* shape, Choice c
     cdef int64_t tiles = most_cluster_tiles(shape, &choice)
     cdef int64_t at_once = hardware.clusters_at_once[cluster_size(&choice)] * choice.blocks_per_sm
     choice.clusters = tiles if choice.split_k > 1 else min(tiles, at_once)
-    if shape.m > MEMORY_BOUND_ROWS and not shape.has_offsets:
+    if shape.m > MEMORY_BOUND_ROWS and not cuts_result(shape.grouping):
         # The fewest that need no more rounds. Power is the limit, and SMs that are left out draw none.
         choice.clusters = ceil_div(tiles, ceil_div(tiles, choice.clusters))
     choice.tile_rows = even_tile_rows(shape, &choice)
     # A group that is just over a band would read all its weights again for a few rows.
-    cdef int band_rows = BAND_ROWS * 3 // 2 if shape.has_offsets else BAND_ROWS
+    cdef int band_rows = BAND_ROWS * 3 // 2 if has_ragged_rows(shape) else BAND_ROWS
     choice.band = min(choice.cluster_tiles_m, band_rows // cluster_rows(&choice))
     choice.prefetch_blocks = prefetch_depth(shape, &choice)
     choice.b_policy, choice.out_policy = b_policy(shape, &choice), out_policy(shape)
@@ -159,8 +160,8 @@ cdef bint try_occupancies(Search* search, Choice* choice) noexcept nogil:
     if not fits and choice.split_k * choice.k_slices > 1:
         return False
     # Sharing SMs is unsteady, since some then get two blocks while others idle. It must not come of cutting M up.
-    cdef bint may_share = not fits and (search.shape.has_offsets or search.shape.m <= variants[choice.variant].tile_m)
-    for blocks in range(1, (variants[choice.variant].blocks_per_sm if may_share else 1) + 1):
+    cdef bint is_short = has_ragged_rows(search.shape) or search.shape.m <= variants[choice.variant].tile_m
+    for blocks in range(1, (variants[choice.variant].blocks_per_sm if is_short and not fits else 1) + 1):
         choice.blocks_per_sm = blocks
         try_stages(search, choice)
     return fits
@@ -170,7 +171,7 @@ cdef void try_splits(Search* search, Choice* choice) noexcept nogil:
     cdef const GemmShape* shape = search.shape
     cdef int k_blocks = ceil_div(shape.k, BLOCK_K), split
     cdef int most = min(MAX_CLUSTER >> (choice.log_cluster_m + choice.log_cluster_n), k_blocks)
-    cdef bint may_divide = shape.accumulation != INVARIANT and not shape.has_offsets
+    cdef bint may_divide = shape.accumulation != INVARIANT and not is_ragged(shape.grouping)
     if not may_divide or variants[choice.variant].schedule == PINGPONG:
         most = 1
     for split in range(1, max(1, most) + 1):
@@ -201,9 +202,9 @@ cdef void try_clusters(Search* search, int index) noexcept nogil:
     cdef int b_step = 2 * GATE_RUN if shape.gated else SWIZZLE_ROWS
     try_cluster(search, index, 0, 0)
     # Each block of a pair has work, and loads half of the tile that they share.
-    if shape.n > variant.tile_n and variant.tile_m % (2 * SWIZZLE_ROWS) == 0:
+    if shape.n > variant.tile_n and variant.tile_m % (2 * SWIZZLE_ROWS) == 0 and shape.grouping != ALONG_N:
         try_cluster(search, index, 0, 1)
-    if shape.m > variant.tile_m and variant.tile_n % (2 * b_step) == 0 and not shape.has_offsets:
+    if shape.m > variant.tile_m and variant.tile_n % (2 * b_step) == 0 and not has_ragged_rows(shape):
         try_cluster(search, index, 1, 0)
 
 

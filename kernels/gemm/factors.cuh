@@ -85,11 +85,11 @@ DEVICE void warp_load_tile_factors(const GemmParams& params, Storage<Config>& st
     on_tile(tile);
 
     TileFactors<Config>& factors = storage.factors[slots.stage()];
-    const bool is_read = tile.group != params.groups;
-    const Columns bias = Columns::across_columns(params, params.operands[BIAS], tile, is_read);
+    const Columns bias = Columns::across_columns(params, params.operands[BIAS], tile, tile.group != params.groups);
     if constexpr (Config::kScalesBlocks) {
       slots.wait_empty();
     } else {
+      const bool is_read = tile.k_blocks > 0;  // An empty sum is zero whatever the scales hold.
       const Rows scale_a =
           Rows::down_rows(params.operands[SCALE_A], tile, is_read && !Config::kFused ? tile.row_end : 0);
       const Columns scale_b = Columns::across_columns(params, params.operands[SCALE_B], tile, is_read);

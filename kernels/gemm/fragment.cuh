@@ -27,7 +27,7 @@ class Fragment {
     n = (part.tile.n + (Config::kSwapped ? down_ : across_)) >> params_.gated;
     width = (Config::kSwapped ? SLAB_ROWS : length) >> params_.gated;
     rows = min(Config::kSwapped ? length : SLAB_ROWS, part.tile.row_end - m);
-    columns = min(width, params_.result_columns - n);
+    columns = min(width, part.tile.column_end - n);
   }
 
   // Sets the values to sum * scale_b * scale_a + bias. `with_sums(use)` calls `use(sums, count)`, so a caller that must

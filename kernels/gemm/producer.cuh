@@ -58,19 +58,13 @@ class Loader {
     is_gated ? issue(ptx::GatedBox(box)) : issue(box);
   }
 
-  // Groups end at any row, so no one edge would fit them all. Theirs is half a box, and the rows are rounded up.
-  static DEVICE int rows_in_boxes(int rows, int box_rows) {
-    const int first = rows > box_rows ? box_rows : 0, edge = (box_rows + 1) / 2;
-    return first + (rows - first > edge ? box_rows : edge);
-  }
-
   template <Shared Operand>
   DEVICE void load_blocks(const Tile& tile, int release_block) {
     constexpr bool kSharesA = Operand == Shared::kA, kSharesB = Operand == Shared::kB;
     const int a_box = params_.choice.tile_rows >> kSharesA, b_box = Config::kTileN >> kSharesB;
-    const int rows = Config::kFused ? 0 : max(tile.row_end - tile.m, 0);
-    const int a_rows = has(params_, OFFSETS) ? rows_in_boxes(rows, a_box) : rows;
-    const int b_rows = min(max(params_.n - tile.n, 0), Config::kTileN);
+    const Ragged<Config> ragged(params_);
+    const int a_rows = ragged.a_rows(tile.m, tile.row_end, a_box),
+              b_rows = ragged.b_rows(tile.n, tile.column_end, b_box);
     ROLLED
     for (int block = 0; block < tile.k_blocks; ++block, operands_.advance()) {
       const u32 stage = first_stage_ + operands_.stage() * Config::kStageBytes;
@@ -108,7 +102,7 @@ DEVICE void warp_produce(const GemmParams& params, Storage<Config>& storage, con
   };
 
   // Without offsets to read, the first tile is worked out while the previous kernel finishes.
-  if (has(params, OFFSETS)) ptx::wait_for_previous_kernel();
+  if (Ragged<Config>(params).reads_offsets()) ptx::wait_for_previous_kernel();
   for (bool is_first = true;; is_first = false) {
     const Tile tile = scheduler.warp_next();
     const int release_block = scheduler.is_drained() ? max(tile.k_blocks - kReleaseLead, 0) : -1;

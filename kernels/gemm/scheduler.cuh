@@ -1,7 +1,8 @@
 // Which tiles a block computes, for dense, batched and grouped problems.
 #pragma once
 
-#include "params.h"
+#include "gemm/ragged.cuh"
+#include "offsets.cuh"
 #include "ptx/cluster.cuh"
 #include "ptx/wgmma.cuh"
 
@@ -46,8 +47,9 @@ struct Tile {
   static constexpr int kNone = -1;
 
   int m, n;
-  int row_end;  // of the tile, or of its group if that comes first
-  int group;    // params.groups for the rows past the last offset, which are zero
+  int row_end;     // of the tile, or of its group if that comes first
+  int column_end;  // of the result, or of the group's part of it
+  int group;       // params.groups for the rows or columns past the last offset, which are zero
   int first_block;
   int k_blocks;  // kNone once the work is done
 
@@ -61,12 +63,12 @@ class Scheduler {
   DEVICE Scheduler(const GemmParams& params, const ClusterPlace& place) : params_(params), place_(place) {}
 
   DEVICE Tile warp_next() {
-    const Tile tile = has(params_, OFFSETS) ? warp_grouped_tile() : uniform_tile();
+    const Tile tile = ragged().cuts_result() ? warp_tile_of_part() : tile_of_stack();
     index_ += params_.choice.clusters;
     return tile;
   }
 
-  // Whether warp_next has returned its last tile. With offsets that is not known in advance.
+  // Whether warp_next has returned its last tile. Where groups cut the result, that is not known in advance.
   DEVICE bool is_drained() const { return index_ >= params_.cluster_tiles; }
 
   // Reads no memory, so it may run before the previous kernel has finished.
@@ -79,13 +81,16 @@ class Scheduler {
     if (is_drained()) return {.k_blocks = Tile::kNone};
     const u32 tiles_per_group = params_.choice.cluster_tiles_m * params_.choice.cluster_tiles_n;
     const u32 group = params_.groups > 1 ? index_ / tiles_per_group : 0;
-    return tile_at(locate<false>(index_ - group * tiles_per_group, params_.choice.cluster_tiles_m), group);
+    const u32 index = index_ - group * tiles_per_group;
+    return tile_at(locate<false>(index, params_.choice.cluster_tiles_m, params_.choice.cluster_tiles_n), group);
   }
 
  private:
   struct Position {
     u32 down, across;  // These count cluster tiles.
   };
+
+  DEVICE Ragged<Config> ragged() const { return Ragged<Config>(params_); }
 
   DEVICE Tile tile_at(Position position, int group) const {
     return tile_at(position, group, 0, params_.m, params_.choice.tile_rows);
@@ -96,6 +101,7 @@ class Scheduler {
     return {.m = m,
             .n = static_cast<int>((position.across << params_.choice.log_cluster_n) + place_.n) * Config::kTileN,
             .row_end = min(row_end, m + tile_rows),
+            .column_end = params_.result_columns,
             .group = group,
             .first_block = place_.first_block(params_, group),
             .k_blocks = place_.k_blocks(params_, group)};
@@ -104,8 +110,8 @@ class Scheduler {
   // Bands of M are swept along N, back and forth, so that concurrent tiles and the next band find operands in L2.
   // A group's last tile is the short one. With `Rotates`, it does not fall to the same SMs in every round.
   template <bool Rotates>
-  DEVICE Position locate(u32 index, u32 tiles_m) const {
-    const u32 tiles_n = params_.choice.cluster_tiles_n, band_height = params_.choice.band;
+  DEVICE Position locate(u32 index, u32 tiles_m, u32 tiles_n) const {
+    const u32 band_height = params_.choice.band;
     const u32 band = tiles_m > band_height ? index / (band_height * tiles_n) : 0;
     const u32 top = band * band_height, height = min(band_height, tiles_m - top), in_band = index - top * tiles_n;
     const u32 step = height > 1 ? in_band / height : in_band;
@@ -114,68 +120,50 @@ class Scheduler {
     return {top + down, band % 2 ? tiles_n - 1 - step : step};
   }
 
-  // Tiles of about one height keep in step, so that the later reader of a weight still finds it in L2. The planner
-  // never pairs blocks along M when there are offsets, so a cluster tile is one tile high.
+  // Tiles of about one height keep in step, so that the later reader of a weight still finds it in L2.
   DEVICE int even_tile_rows(int rows, u32 tiles_m) const {
     if (!Config::kSkipsEmptyBlocks || tiles_m == 1) return params_.choice.tile_rows;
     return (ceil_div(rows, ptx::kMmaRows) + tiles_m - 1) / tiles_m * ptx::kMmaRows;
   }
 
-  DEVICE Tile warp_grouped_tile() {
-    u32 later_groups;
-    while (!(later_groups = __ballot_sync(kAllLanes, index_ < tile_end_))) {
-      if (next_group_ > params_.groups) return {.k_blocks = Tile::kNone};
-      warp_read_groups();
+  // Each group has a matrix of results.
+  DEVICE Tile tile_of_stack() const {
+    Tile tile = uniform_tile();
+    if (ragged().reads_offsets() && tile.k_blocks != Tile::kNone) {
+      tile.first_block = ragged().blocks_before(tile.group);
+      tile.k_blocks = ragged().blocks_before(tile.group + 1) - tile.first_block;
     }
-    const int lane = __ffs(later_groups) - 1;
-    const int row_begin = __shfl_sync(kAllLanes, row_begin_, lane), row_end = __shfl_sync(kAllLanes, row_end_, lane);
-    const u32 tiles_m = cluster_tiles_in(row_end - row_begin);
-    const u32 first_tile = __shfl_sync(kAllLanes, tile_end_, lane) - tiles_m * params_.choice.cluster_tiles_n;
-    Tile tile = tile_at(locate<Config::kSkipsEmptyBlocks>(index_ - first_tile, tiles_m), next_group_ - 32 + lane,
-                        row_begin, row_end, even_tile_rows(row_end - row_begin, tiles_m));
-    if (tile.group == params_.groups) tile.k_blocks = 0;
     return tile;
   }
 
-  DEVICE u32 cluster_tiles_in(int rows) const {
-    return (ceil_div(rows, Config::kTileM) + (1 << params_.choice.log_cluster_m) - 1) >> params_.choice.log_cluster_m;
-  }
-
-  DEVICE int read_offset(int group) const {
-    const OperandParams& offsets = params_.operands[OFFSETS];
-    const char* address = offsets.data + group * offsets.group_stride;
-    if (offsets.dtype == INT32) return *reinterpret_cast<const int*>(address);
-    return min(max(*reinterpret_cast<const i64*>(address), i64{0}), i64{params_.m});
-  }
-
-  // Each lane takes one of the next 32 groups. Offsets are clamped to M and to their running maximum.
-  DEVICE void warp_read_groups() {
-    const int lane = ptx::lane_index(), group = next_group_ + lane;
-    const int earlier_rows = __shfl_sync(kAllLanes, row_end_, 31);
-    const u32 earlier_tiles = __shfl_sync(kAllLanes, tile_end_, 31);
-
-    row_end_ = group < params_.groups ? read_offset(group) : params_.m;
-    row_end_ = max(min(row_end_, params_.m), earlier_rows);
-    UNROLL
-    for (int step = 1; step < 32; step *= 2) row_end_ = max(row_end_, __shfl_up_sync(kAllLanes, row_end_, step));
-    row_begin_ = __shfl_up_sync(kAllLanes, row_end_, 1);
-    if (lane == 0) row_begin_ = earlier_rows;
-
-    tile_end_ = cluster_tiles_in(row_end_ - row_begin_) * params_.choice.cluster_tiles_n;
-    UNROLL
-    for (int step = 1; step < 32; step *= 2) {
-      const u32 below = __shfl_up_sync(kAllLanes, tile_end_, step);
-      if (lane >= step) tile_end_ += below;
+  // Each group has some rows, or some columns, of the result.
+  DEVICE Tile warp_tile_of_part() {
+    const auto tiles_in = [&](int length) { return ragged().tiles_down(length) * ragged().tiles_across(length); };
+    u32 later_groups;
+    while (!(later_groups = __ballot_sync(kAllLanes, index_ < window_.units_end))) {
+      if (window_.next_group > params_.groups) return {.k_blocks = Tile::kNone};
+      window_.warp_advance(params_.operands[OFFSETS], params_.groups, ragged().extent(), tiles_in);
     }
-    tile_end_ += earlier_tiles;
-    next_group_ += 32;
+    const int lane = __ffs(later_groups) - 1, group = window_.group_of(lane);
+    const int begin = __shfl_sync(kAllLanes, window_.begin, lane), end = __shfl_sync(kAllLanes, window_.end, lane);
+    const u32 tiles_m = ragged().tiles_down(end - begin), tiles_n = ragged().tiles_across(end - begin);
+    const u32 first_tile = __shfl_sync(kAllLanes, window_.units_end, lane) - tiles_m * tiles_n;
+    const Position position = locate<Config::kSkipsEmptyBlocks>(index_ - first_tile, tiles_m, tiles_n);
+    Tile tile;
+    if (ragged().cuts_rows()) {
+      tile = tile_at(position, group, begin, end, even_tile_rows(end - begin, tiles_m));
+    } else {
+      tile = tile_at(position, group);
+      tile.n += begin, tile.column_end = end;
+    }
+    if (group == params_.groups) tile.k_blocks = 0;
+    return tile;
   }
 
   const GemmParams& params_;
   const ClusterPlace& place_;
   u32 index_ = ptx::cluster_index();
-  int next_group_ = 0, row_begin_ = 0, row_end_ = 0;
-  u32 tile_end_ = 0;
+  GroupWindow window_;
 };
 
 }  // namespace gemm

@@ -21,15 +21,15 @@ struct WarpTile {
         first_row(Config::first_row(tile_warp) + tile_warp % 4 * SLAB_ROWS),
         first_column(Config::first_column(tile_warp)) {}
 
-  DEVICE int out_group() const { return has(params, OFFSETS) ? 0 : tile.group; }
+  DEVICE int out_group() const { return Ragged<Config>(params).out_group(tile.group); }
 
   DEVICE char* out_address(int m, int n) const {
     return const_cast<char*>(address_of(params.operands[OUT], out_group(), m, n));
   }
 
-  // TMA clips at the edge of the array, but knows nothing of the edge of a group.
+  // TMA clips at the edge of the array, but knows nothing of the edge of a group. Groups of columns never use it.
   DEVICE bool can_store_by_tma(int m) const {
-    return params.store == TMA_STORE && (!has(params, OFFSETS) || m + SLAB_ROWS <= tile.row_end);
+    return params.store == TMA_STORE && (!Ragged<Config>(params).cuts_rows() || m + SLAB_ROWS <= tile.row_end);
   }
 };
 

@@ -90,7 +90,7 @@ class Product:
             operands.n,
             operands.k,
             groups=operands.groups or 1,
-            has_offsets=operands.has_offsets,
+            grouping="along_m" if operands.has_offsets else "batched",
             formats=operands.formats,
             scales=operands.scales,
             is_fused=self.variant["is_fused"],

@@ -62,12 +62,11 @@ def test_the_boxes_and_the_tiles_cover_the_operands():
 
 
 @with_stand_in()
-def test_numbers_travel_by_value_and_an_empty_sum_is_not_scaled():
-    for k, expected in (K, (0.5, 3)), (0, (1, 1)):
-        fp8mm.matmul(on_gpu((M, k), E4M3), on_gpu((N, k), E4M3).T, 0.5, 3, activation="silu")
-        _, (gemm,) = launched()
-        assert (gemm.operands.scale_a.data, gemm.operands.scale_b.data, gemm.activation) == (0, 0, "SILU")
-        assert (gemm.operands.scale_a.value, gemm.operands.scale_b.value) == expected
+def test_numbers_travel_by_value():
+    fp8mm.matmul(on_gpu((M, K), E4M3), on_gpu((N, K), E4M3).T, 0.5, 3, activation="silu")
+    _, (gemm,) = launched()
+    assert (gemm.operands.scale_a.data, gemm.operands.scale_b.data, gemm.activation) == (0, 0, "SILU")
+    assert (gemm.operands.scale_a.value, gemm.operands.scale_b.value) == (0.5, 3)
 
 
 @with_stand_in()

@@ -122,22 +122,23 @@ def test_an_unaligned_single_row_is_copied_and_takes_the_same_kernel():
     assert kernels[1][1:] == kernels[0]
 
 
-@pytest.mark.parametrize("has_offsets", [False, True], ids=["batched", "grouped"])
-def test_groups_get_launches_that_fit_the_gpu(has_offsets):
+@pytest.mark.parametrize("grouping", ["batched", "along_m", "along_n", "along_k"])
+def test_groups_get_launches_that_fit_the_gpu(grouping):
     for (m, n, k), groups in zip(random_shapes(30, 2**13), itertools.cycle([1, 8, 256, 2**16])):
-        found = tuning.candidates(m, n, k, groups=groups, has_offsets=has_offsets, hardware=hardware())
+        found = tuning.candidates(m, n, k, groups=groups, grouping=grouping, hardware=hardware())
         assert found and np.isfinite([each.predicted_us for each in found]).all()
         for candidate in found:
-            choice, (along_m, _, split) = candidate.choice, candidate.cluster
+            choice, (along_m, along_n, split) = candidate.choice, candidate.cluster
             assert 0 < choice["clusters"] * np.prod(candidate.cluster) <= 132 * choice["blocks_per_sm"]
             assert split == 1 or choice["clusters"] == groups * choice["cluster_tiles_m"] * choice["cluster_tiles_n"]
-            # Only the device knows where a group starts, so nothing may be shared along M or fetched early.
-            assert not has_offsets or (along_m, split, choice["prefetch_blocks"]) == (1, 1, 0)
+            # Only the device knows where a group starts, so nothing may be shared along its axis or fetched early.
+            assert grouping == "batched" or (split, choice["prefetch_blocks"]) == (1, 0)
+            assert {"along_m": along_m, "along_n": along_n}.get(grouping, 1) == 1
 
 
 def test_the_tile_follows_the_size_of_an_average_group():
     def tile_m(rows):
-        found = tuning.candidates(64 * rows, 4096, 4096, groups=64, has_offsets=True, hardware=hardware())
+        found = tuning.candidates(64 * rows, 4096, 4096, groups=64, grouping="along_m", hardware=hardware())
         return found[0].variant["tile_m"]
 
     assert tile_m(2) <= 64 < 128 <= tile_m(1024)

@@ -11,10 +11,12 @@ from support.stand_in import decode_tensor_map
 KERNELS = Path(__file__).resolve().parents[2] / "kernels"
 # The first pattern that matches the start of a kernel's name gives its struct.
 STRUCT_OF_KERNEL = {
+    "copy_groups|find_group_maxima|quantize_groups": "GroupLayoutParams",
     "quantize_columns|quantize_both_ways|quantize_squares": "TileQuantizeParams",
     "quantize|normalize": "QuantizeParams",
     "dequantize|repack": "WalkParams",
     "sum_slices": "SliceSumParams",
+    "cut_groups": "GroupCutParams",
     "moe": "MoeParams",
     "": "GemmParams",
 }
@@ -32,7 +34,9 @@ class Header:
 
     def __init__(self):
         text = re.sub(
-            "//.*", "", "".join((KERNELS / name).read_text() for name in ("enums.h", "params.h", "moe_params.h"))
+            "//.*",
+            "",
+            "".join((KERNELS / name).read_text() for name in ("enums.h", "params.h", "moe_params.h", "group_params.h")),
         )
         self.constants = {name: int(value) for name, value in re.findall(r"(\w+) = (\d+),", text)}
         self.types = dict(SCALARS)
