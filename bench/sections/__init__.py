@@ -30,6 +30,8 @@ SECTIONS = {
     # Importing vLLM's experts also changes Inductor.
     "moe": "moe.layers",
     "grouped": "grouped.grouped",
+    "groups-along-k": "ragged_axes.along_k",
+    "groups-along-n": "ragged_axes.along_n",
 }
 ALL = ["suite", "models", "long-k", "search", *SECTIONS]
 GROUPS = {"all": ALL, "peers": ["layers", "other-layers", "models", "block-layers", "block-scales", "moe"]}

@@ -103,6 +103,9 @@ def summarize(section: str, rows: Sequence[Row], roofline: Sequence[Row]) -> lis
             main = [row for row in rows if (row["groups"], shape_of(row)) in shapes.GROUPED]
             groups = {"main cases": main, "others": [row for row in rows if row not in main]}
             return [speed_table(groups, [("fp8mm", "torch")])]
+        case "groups-along-k" | "groups-along-n":
+            pairs = [("fp8mm", "torch"), ("fp8mm", "torch bfloat16"), ("fp8mm from floats", "torch bfloat16")]
+            return [speed_table(each | {"all": list(rows)}, pairs)]
         case "moe":
             timed = _with_best_of_vllm(rows)
             by_routing = {row["routing"]: [each for each in timed if each["routing"] == row["routing"]] for row in rows}

@@ -34,7 +34,7 @@ def moe(
 
     hidden = np.empty((len(slots), inner), np.float32 if x.dtype == np.float64 else x.dtype)
     results = np.empty((len(slots), width), out.dtype)
-    options |= {"offsets": np.bincount(ids[slots], minlength=experts).cumsum(), "is_batched": False}
+    options |= {"offsets": np.bincount(ids[slots], minlength=experts).cumsum(), "grouping": "along_m"}
     inputs = x.reshape(tokens, width)[slots // max(top, 1)]
     multiply(a=inputs, b=gate_up, scale_b=gate_up_scale, out=hidden, block_columns=block_columns[0], **options)
     options |= {"activation": None, "gated": False}

@@ -1,6 +1,7 @@
 """Matrix products, a tile of the result at a time: float32 sums, then the epilogue."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -52,7 +53,7 @@ class Product:
     rms_weight: Array | None = None
     out: Array
     indices: Array | None = None
-    is_batched: bool
+    grouping: str
     shares_codes: bool = False
     block_columns: int
     activation: str | None
@@ -71,18 +72,34 @@ def multiply(**fields: Any) -> None:
             product = _quantized_once(product)
         if product.indices is not None:
             _select(product, product.indices)
-            return
-        if product.offsets is None:
+        elif product.offsets is None:
             for group in range(len(product.b)):
-                _multiply_group(product, group if product.is_batched else slice(None), group)
-            return
-        start = 0
-        for group, end in enumerate(product.offsets.ravel().tolist()):
+                _multiply_group(product, group if product.grouping == "batched" else slice(None), group)
+        else:
+            _multiply_ragged(product, [0, *product.offsets.ravel().tolist()])
+
+
+def _multiply_ragged(product: Product, bounds: list[int]) -> None:
+    for group, (start, end) in enumerate(itertools.pairwise(bounds)):
+        if product.grouping == "along_m":
             _multiply_group(product, slice(start, end), group)
-            start = end
-        rest = product.out[start:]
-        for rows, columns in tiles(rest.shape, TILE_SIDE**2):
-            _finish(product, np.zeros(rest[rows, columns].shape, np.float32), slice(start, None), (rows,), columns)
+        elif product.grouping == "along_k":
+            _multiply_group(replace(product, a=product.a[..., start:end], b=product.b[..., start:end]), group, group)
+        elif start < end:
+            scale_a = None if product.scale_a is None else product.scale_a[group]
+            _multiply_group(replace(product, a=product.a[group], scale_a=scale_a), slice(None), group, start, end)
+    if product.grouping == "along_m":
+        _finish_zeros(product, slice(bounds[-1], None), 0)
+    elif product.grouping == "along_n":
+        _finish_zeros(product, slice(None), bounds[-1])
+
+
+def _finish_zeros(product: Product, part: slice, first_column: int) -> None:
+    """Writes the results that belong to no group."""
+    rest = product.out[part]
+    for rows in spans(len(rest), TILE_SIDE):
+        for columns in spans(rest.shape[1], TILE_SIDE, first_column):
+            _finish(product, np.zeros(rest[rows, columns].shape, np.float32), part, (rows,), columns)
 
 
 def _quantized_once(product: Product) -> Product:
@@ -103,12 +120,12 @@ def _select(product: Product, indices: Array) -> None:
         indices[rows] = owners.reshape(indices[rows].shape)
 
 
-def _multiply_group(product: Product, part: int | slice, group: int) -> None:
-    """`part` selects the group's rows from the first axis of a."""
+def _multiply_group(product: Product, part: int | slice, group: int, start: int = 0, end: int | None = None) -> None:
+    """`part` selects the group's rows from the first axis of a, and `start` and `end` its columns."""
     a, width = product.a[part], product.out.shape[-1]
     for rows in _row_tiles(a):
         codes, scale_a = _codes_of(product, a[rows], None if product.scale_a is None else product.scale_a[part][rows])
-        for columns in spans(width, TILE_SIDE):
+        for columns in spans(width if end is None else end, TILE_SIDE, start):
             tile = _scaled_sums(product, codes, scale_a, group, columns)
             if product.activation is not None:
                 elementwise.activate(tile.reshape(-1), product.activation)

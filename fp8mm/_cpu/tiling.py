@@ -6,10 +6,11 @@ from collections.abc import Iterator
 SCALE_BLOCK = 128
 
 
-def spans(extent: int, limit: int) -> Iterator[slice]:
-    """Covers range(extent) with the fewest slices of at most `limit`, of even lengths."""
+def spans(end: int, limit: int, start: int = 0) -> Iterator[slice]:
+    """Covers range(start, end) with the fewest slices of at most `limit`, of even lengths."""
+    extent = end - start
     count = -(-extent // limit)
-    return (slice(extent * i // count, extent * (i + 1) // count) for i in range(count))
+    return (slice(start + extent * i // count, start + extent * (i + 1) // count) for i in range(count))
 
 
 def tiles(shape: tuple[int, ...], limit: int) -> Iterator[tuple[slice, ...]]:

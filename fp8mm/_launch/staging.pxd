@@ -8,6 +8,7 @@ from fp8mm._base.tensor cimport Tensor
 from fp8mm._cuda.abi cimport CUstream
 from fp8mm._cuda.devices cimport Device
 from fp8mm._cuda.loader cimport Status
+from fp8mm._launch.groups cimport Padding
 
 
 # The way of an operand through scratch memory.
@@ -32,7 +33,9 @@ cdef struct GemmPlan:
     Detour detours[ROLE_COUNT]  # These follow quantization.
     size_t quantize_offset  # Quantizing needs scratch memory of its own, which starts here.
     size_t slices_offset  # The sums of the slices of K start here.
+    # These two come last, since most calls have no use for them and leave them as they are.
     Quantization quantizations[2]
+    Padding padding
 
 
 # This is enough on any device, so a program can set memory aside before it has seen one.

@@ -7,7 +7,7 @@ from libc.string cimport memset
 from fp8mm._base.operands cimport CODES, OUT, PER_ROW, RMS_WEIGHT, SCALE_A, A, B, is_written, operand, scale_role
 from fp8mm._base.params cimport MASKED_STORE
 from fp8mm._base.problem cimport (
-    BATCHED, DENSE, SCALE_BLOCK, QuantizeProblem, has, quantizes_input, shares_codes
+    ALONG_K, ALONG_N, BATCHED, DENSE, SCALE_BLOCK, QuantizeProblem, has, quantizes_input, shares_codes
 )
 from fp8mm._base.tensor cimport (
     E4M3, FLOAT32, PITCH_BYTES, DType, ceil_div, dense_like, element_bytes, element_count, is_fp8, make_dense, swap_axes
@@ -15,6 +15,7 @@ from fp8mm._base.tensor cimport (
 from fp8mm._cuda.loader cimport success
 from fp8mm._launch.arena cimport Arena, any_scratch, close_arena, open_arena, reserve
 from fp8mm._launch.gemm cimport epilogue_of, launch_gemm_kernel, pick_store
+from fp8mm._launch.groups cimport describe_padding, launch_padding, plan_padding, use_padded
 from fp8mm._launch.hardware cimport find_hardware
 from fp8mm._launch.quantize cimport quantize_scratch_bytes, quantize_with_scratch
 from fp8mm._launch.rows cimport (
@@ -197,6 +198,8 @@ cdef Scales scales_of(const GemmProblem* problem) noexcept nogil:
     """A gated tile's columns lie in one block of each half only if the second half starts at half a block."""
     if not problem.block_columns:
         return ROWWISE
+    if problem.grouping == ALONG_N:  # Its tiles start anywhere in a block.
+        return COLUMNWISE
     if problem.options.gated and row_length(&problem.operands[OUT]) % (SCALE_BLOCK // 2):
         return COLUMNWISE
     return BLOCKWISE if problem.block_columns == SCALE_BLOCK else COLUMNWISE
@@ -206,9 +209,9 @@ cdef GemmShape shape_of(const GemmProblem* problem, const GemmPlan* plan) noexce
     cdef const Tensor* a = &problem.operands[A]
     cdef const Tensor* out = &problem.operands[OUT]
     return GemmShape(
-        m=out.shape[1] if problem.grouping == BATCHED else row_count(out),
-        n=tiled_columns(problem),
-        k=row_length(a),
+        m=out.shape[1] if matrix_axes_of(problem, OUT) else row_count(out),
+        n=ceil_div(tiled_columns(problem), problem.groups) if problem.grouping == ALONG_N else tiled_columns(problem),
+        k=row_length(a) // problem.groups if problem.grouping == ALONG_K else row_length(a),
         groups=problem.groups,
         grouping=BATCHED if problem.grouping == DENSE else problem.grouping,
         a_format=format_of(problem, A),
@@ -224,14 +227,21 @@ cdef GemmShape shape_of(const GemmProblem* problem, const GemmPlan* plan) noexce
 
 cdef bint start_plan(const GemmProblem* problem, GemmPlan* plan, GemmShape* shape) noexcept nogil:
     """Plans what does not depend on the device. Returns whether there is anything to launch."""
-    memset(plan, 0, sizeof(GemmPlan) - sizeof(plan.quantizations))  # Most calls have no use for the last field.
+    cdef GemmProblem padded
+    memset(plan, 0, <char*>plan.quantizations - <char*>plan)
     plan.is_empty = element_count(&problem.operands[OUT]) == 0
-    if not plan.is_empty:
-        plan.is_fused = is_worth_fusing(problem)
-        plan_quantizations(problem, plan)
-        plan_detours(problem, plan)
-        shape[0] = shape_of(problem, plan)
-    return not plan.is_empty
+    if plan.is_empty:
+        return False
+    if problem.grouping == ALONG_K:
+        plan_padding(problem, &plan.padding, &plan.scratch_bytes)
+        padded = problem[0]
+        use_padded(&padded, &plan.padding, any_scratch())
+        problem = &padded
+    plan.is_fused = is_worth_fusing(problem)
+    plan_quantizations(problem, plan)
+    plan_detours(problem, plan)
+    shape[0] = shape_of(problem, plan)
+    return True
 
 
 cdef size_t gemm_scratch_bytes(const GemmProblem* problem) noexcept nogil:
@@ -294,6 +304,9 @@ cdef Status run_through_scratch(
     cdef GemmProblem staged = problem[0]
     cdef Status status = success()
     cdef int role
+    if problem.grouping == ALONG_K:
+        status = launch_padding(device, problem, &plan.padding, scratch, stream)
+        use_padded(&staged, &plan.padding, scratch)
     for role in range(B, A - 1, -1):
         if not status.code and has_own_codes(plan, role):
             status = quantize_operand(device, problem, plan, role, scratch, stream)
@@ -325,9 +338,9 @@ cdef Status launch_gemm(
     return close_arena(&arena, device, status, stream)
 
 
-cdef tuple describe_repacking(const GemmPlan* plan):
+cdef tuple describe_repacking(const GemmProblem* problem, const GemmPlan* plan):
     cdef int role
-    steps = []
+    steps = describe_padding(problem) if problem.grouping == ALONG_K else []
     for role in range(ROLE_COUNT):
         name = operand(role).name.decode()
         if role in (A, B) and plan.is_quantized[role]:
@@ -355,6 +368,6 @@ cdef object describe_gemm(const GemmProblem* problem, const GemmPlan* plan, int 
         cluster=cluster_size(&plan.choice),
         stages=plan.choice.stages,
         store=("tma", "shifted", "packed", "masked")[store],
-        repacking=describe_repacking(plan),
+        repacking=describe_repacking(problem, plan),
         scratch_bytes=plan.scratch_bytes,
     )

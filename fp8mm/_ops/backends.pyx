@@ -3,7 +3,7 @@
 from fp8mm._arrays.storage cimport download, upload, upload_layout
 from fp8mm._arrays.views cimport HOST, as_numpy
 from fp8mm._base.operands cimport OUT, ROLE_COUNT, A, B, operand
-from fp8mm._base.problem cimport BATCHED, INVARIANT, has, multiplies_itself, shares_codes
+from fp8mm._base.problem cimport INVARIANT, has, multiplies_itself, shares_codes
 from fp8mm._base.tensor cimport Tensor, dense_like, element_count, is_dense, make_dense, raise_rank
 from fp8mm._cuda.loader cimport Status, raise_for
 from fp8mm._launch.arena cimport SCRATCH_ALIGNMENT, any_scratch
@@ -17,6 +17,9 @@ from fp8mm._ops.quantization cimport scale_layout
 import sys
 
 from fp8mm._plan import Plan
+
+
+cdef tuple GROUPINGS = ("dense", "batched", "along_m", "along_n", "along_k")  # These are in the order of Grouping.
 
 
 cdef object on_cpu(str name):
@@ -42,7 +45,7 @@ cdef int cpu_gemm(const GemmProblem* problem) except -1:
         operand(role).name.decode(): as_numpy(&problem.operands[role])
         for role in range(ROLE_COUNT) if has(problem, role)
     }
-    layout = {"is_batched": problem.grouping == BATCHED, "block_columns": problem.block_columns}
+    layout = {"grouping": GROUPINGS[<int>problem.grouping], "block_columns": problem.block_columns}
     on_cpu("multiply")(**operands, **layout, shares_codes=shares_codes(problem), **spell_options(&problem.options))
     return 0
 

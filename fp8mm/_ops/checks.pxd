@@ -4,7 +4,6 @@ from fp8mm._ops.blocks cimport Block
 from fp8mm._ops.request cimport Packing, Request
 
 cdef int check_gemm(Request* request, object format, object out_dtype, DType default_dtype) except -1
-cdef int check_host_offsets(const Request* request) except -1
 cdef int check_quantize(const View* x, object axis, const View* rms_weight) except -2
 cdef int check_quantize_block(const View* x, Block block, int reduced, DType format, const View* rms_weight) except -1
 cdef int check_dequantize(View* data, const View* scale, Packing* packing, object format) except -1

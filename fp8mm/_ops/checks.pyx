@@ -1,13 +1,13 @@
 # Argument names are C strings, which the messages use as text.
 # cython: c_string_type=unicode
 # cython: c_string_encoding=ascii
-"""Each operation's checks of types and shapes. Only check_out and check_host_offsets look at addresses or values."""
+"""Each operation's checks of types and shapes. Only check_out looks at addresses, and none at values."""
 
 from libc.stdint cimport int64_t
 
-from fp8mm._arrays.views cimport ABSENT, HOST, as_numpy, dtype_name, shape_of, view_dtype_name
+from fp8mm._arrays.views cimport ABSENT, HOST, dtype_name, shape_of, view_dtype_name
 from fp8mm._base.operands cimport (
-    FLOATS, INTEGERS, OFFSETS, OUT, OUT_SCALE, PER_COLUMN, PER_DEPTH, PER_GROUP, PER_RESULT, RESULTS, ROLE_COUNT,
+    FLOATS, INTEGERS, OFFSETS, OUT, OUT_SCALE, PER_COLUMN, PER_DEPTH, PER_RESULT, RESULTS, ROLE_COUNT,
     SCALE_B, SINGLE, A, B, ShapeClass, Types, operand, scale_role
 )
 from fp8mm._base.problem cimport MAX_EXTENT, MAX_GROUPS
@@ -18,6 +18,7 @@ from fp8mm._base.tensor cimport (
 from fp8mm._ops.array_checks cimport (
     cast_advice, check_floating, check_fp8, check_limit, has_shape, is_output_type, refuse_shape, shape_text
 )
+from fp8mm._ops.group_checks cimport check_groups
 from fp8mm._ops.options cimport format_name, parse_format, parse_out_dtype, spell_block
 from fp8mm._ops.overlap cimport check_out
 from fp8mm._ops.quantization cimport ALL_AXES
@@ -115,10 +116,7 @@ cdef int check_ranks(const Request* request) except -1:
         if b.tensor.rank != 2:
             raise ValueError(f"{shape_text(b)}; it must be [N, K]. For a stack of weights use fp8mm.matmul.")
     elif is_given(request, OFFSETS):
-        if a.tensor.rank != 2:
-            raise ValueError(f"{shape_text(a)}; it must be [M, K], with the rows of all groups stacked. Reshape it.")
-        if b.tensor.rank != 3 or b.tensor.shape[0] == 0:
-            raise ValueError(f"{shape_text(b)}; it must be [G, K, N], one matrix for each of at least one group.")
+        return check_groups(request)
     elif b.tensor.rank == 0:
         raise ValueError(f"{shape_text(b)}; it must be [..., K, N] or [K].")
     elif b.tensor.rank == 1 and request.options.best:
@@ -171,9 +169,8 @@ cdef int check_type(const View* view, Types types) except -1:
 
 
 cdef int check_shape(const Request* request, int role) except -1:
-    """Leaves the scales of a and b to check_scales, which looks at them together."""
+    """Leaves the scales of a and b to check_scales, which looks at them together, and offsets to check_groups."""
     cdef const View* view = &request.views[role]
-    cdef const View* b = &request.views[B]
     cdef ShapeClass shape_class = operand(role).shape
     cdef Tensor result
     if shape_class == SINGLE:
@@ -182,8 +179,6 @@ cdef int check_shape(const Request* request, int role) except -1:
         check_rms_weight(view, &request.views[A])
     elif shape_class == PER_COLUMN and role != SCALE_B:
         check_bias(view, request)
-    elif shape_class == PER_GROUP and not has_shape(view, 1, b.tensor.shape[0]):
-        refuse_shape(view, b, f"({b.tensor.shape[0]},)", " Give the row where each group ends, with no leading zero.")
     elif shape_class == PER_RESULT:
         result = result_layout(request, FLOAT32)
         if view.tensor.rank != result.rank or not extents_match(&view.tensor, &result, result.rank):
@@ -229,19 +224,6 @@ cdef DType choose_out_dtype(const Request* request, object out_dtype, DType defa
         return asked
     cdef DType input_dtype = request.views[A].tensor.dtype
     return default if is_fp8(input_dtype) else FLOAT32 if input_dtype == FLOAT64 else input_dtype
-
-
-cdef int check_host_offsets(const Request* request) except -1:
-    cdef int64_t rows = request.views[A].tensor.shape[0]
-    start = 0
-    for group, end in enumerate(as_numpy(&request.views[OFFSETS].tensor).tolist()):
-        if not start <= end <= rows:
-            raise ValueError(
-                f"offsets[{group}] is {end}; it must be from {start} to {rows}, since offsets never decrease or pass "
-                "the rows of a. Pass the cumulative sum of the groups' sizes."
-            )
-        start = end
-    return 0
 
 
 cdef int check_quantize(const View* x, object axis, const View* rms_weight) except -2:

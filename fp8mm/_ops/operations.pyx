@@ -14,9 +14,8 @@ from fp8mm._ops.arguments cimport is_host_array, read_first, read_next, read_ope
 from fp8mm._ops.backends cimport explain_gemm, run_dequantize, run_gemm, run_quantize, run_quantize_both_ways
 from fp8mm._ops.batches cimport fill_part, split_batches
 from fp8mm._ops.blocks cimport Block
-from fp8mm._ops.checks cimport (
-    check_dequantize, check_gemm, check_host_offsets, check_quantize, check_quantize_block, check_transferable
-)
+from fp8mm._ops.checks cimport check_dequantize, check_gemm, check_quantize, check_quantize_block, check_transferable
+from fp8mm._ops.group_checks cimport check_host_offsets
 from fp8mm._ops.options cimport (
     format_name, parse_amax_limit, parse_best, parse_block, parse_format, parse_input_options, parse_options,
     parse_out_dtype, parse_rms_eps, spell_block
@@ -130,9 +129,14 @@ def grouped_matmul(
     activation=None, gated=False, residual=None, out_scale=None,
     accumulation="accurate", format=None, device=None, stream=None,
 ):
-    """Multiplies rows `offsets[g - 1]:offsets[g]` of `a` [M, K] by `b[g]` [K, N]. Rows past the last offset are zero.
+    """Multiplies each group by itself. Group g is `offsets[g - 1]:offsets[g]` of the axis that the shapes leave ragged.
 
-    offsets is int32 or int64 [G], and is read when the kernel runs. The rest is as in `matmul` with a 3-D b.
+    Along M: [M, K] by [G, K, N] gives [M, N]. Rows past the last offset are zero.
+    Along K: [M, K] by [K, N] gives [G, M, N]. An empty group gives zeros, and floats are quantized group by group.
+        scale_a may be [G, M], and scale_b and bias [G, N]. It takes no block scales.
+    Along N: [G, M, K] by [K, N] gives [M, N]. Columns past the last offset are zero. It cannot be gated.
+
+    offsets is int32 or int64 [G], and is read when the kernel runs. The rest is as in `matmul`.
     """
     cdef Request request
     cdef Call call = read_operands(

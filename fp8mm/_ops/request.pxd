@@ -6,7 +6,7 @@ from fp8mm._arrays.views cimport ABSENT, View
 from fp8mm._base.operands cimport (
     INDICES, LINEAR_ONLY, OFFSETS, OPTIONAL, OUT, REQUIRED, ROLE_COUNT, SCALE_A, SCALE_B, A, B, operand
 )
-from fp8mm._base.problem cimport GemmOptions, GemmProblem
+from fp8mm._base.problem cimport ALONG_K, ALONG_M, ALONG_N, BATCHED, DENSE, GemmOptions, GemmProblem, Grouping
 from fp8mm._base.tensor cimport DType, Tensor
 from fp8mm._ops.blocks cimport Block
 
@@ -81,6 +81,23 @@ cdef inline bint is_plain(const Request* request) noexcept nogil:
     return a.rank == b.rank == 3 and a.shape[0] == b.shape[0] and not request.options.best
 
 
+cdef inline Grouping grouping_of(const Request* request) noexcept nogil:
+    """The request must be plain. With offsets, the operand that has a matrix for each group names the ragged axis."""
+    if request.views[B].tensor.rank == 3:
+        return ALONG_M if is_given(request, OFFSETS) else BATCHED
+    if not is_given(request, OFFSETS):
+        return DENSE
+    return ALONG_N if request.views[A].tensor.rank == 3 else ALONG_K
+
+
+cdef inline int64_t group_count(const Request* request) noexcept nogil:
+    if grouping_of(request) == DENSE:
+        return 1
+    return request.views[OFFSETS if is_given(request, OFFSETS) else B].tensor.shape[0]
+
+
+# Returns A or B. Along K, it has a first axis that repeats it for each group, as its scale and the bias may.
+cdef Tensor stacked(const Request* request, int role) noexcept nogil
 cdef Tensor result_layout(const Request* request, DType dtype) noexcept nogil
 # The request must be plain. The views of the results must describe them, even if the caller gave no `out`.
 cdef void fill_gemm(GemmProblem* problem, const Request* request) noexcept nogil

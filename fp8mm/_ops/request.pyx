@@ -1,23 +1,48 @@
 """Turns a request that has passed the checks into a problem."""
 
 from fp8mm._base.operands cimport PER_COLUMN, PER_GROUP, PER_ROW, RIGHT, SINGLE, ShapeClass, follows_rows
-from fp8mm._base.problem cimport ALONG_M, BATCHED, DENSE, SCALE_BLOCK
-from fp8mm._base.tensor cimport broadcast, ceil_div, dense_like, raise_rank, swap_axes
+from fp8mm._base.problem cimport SCALE_BLOCK
+from fp8mm._base.tensor cimport broadcast, ceil_div, dense_like, insert_axis, raise_rank, remove_axis, swap_axes
+
+
+cdef inline void repeat_for_groups(Tensor* matrix, int64_t groups) noexcept nogil:
+    insert_axis(matrix, 0)
+    matrix.shape[0] = groups
+
+
+cdef Tensor stacked(const Request* request, int role) noexcept nogil:
+    cdef Tensor tensor = request.views[role].tensor
+    if grouping_of(request) == ALONG_K:
+        repeat_for_groups(&tensor, group_count(request))
+    return tensor
 
 
 cdef Tensor result_layout(const Request* request, DType dtype) noexcept nogil:
-    cdef Tensor model = request.views[A].tensor
+    cdef Tensor model = stacked(request, A)
     cdef const Tensor* b = &request.views[B].tensor
     cdef int matrix_axes = min(model.rank, 2), back
     model.shape[model.rank - 1] = request.options.best or column_count(request) >> request.options.gated
     if b.rank == 1:
         model.rank -= 1
+    elif grouping_of(request) == ALONG_N:
+        remove_axis(&model, 0)
     elif not is_plain(request):
         raise_rank(&model, b.rank - 2 + matrix_axes)
         for back in range(1, b.rank - 1):
             if b.shape[b.rank - 2 - back] != 1:
                 model.shape[model.rank - matrix_axes - back] = b.shape[b.rank - 2 - back]
     return dense_like(&model, dtype)
+
+
+cdef inline bint lacks_group_axis(const GemmProblem* problem, const Request* request, int role) noexcept nogil:
+    """Along K and N, whether an operand has the shape of a dense product's where the problem holds a stack."""
+    cdef const Tensor* source = &request.views[role].tensor
+    cdef ShapeClass shape_class = operand(role).shape
+    if shape_class == PER_COLUMN:
+        return source.rank == 1
+    if problem.grouping == ALONG_K and shape_class == PER_ROW:
+        return source.rank == 1 or source.rank == 2 and source.shape[1] == 1 != problem.operands[A].shape[1]
+    return role == B or (role == A and problem.grouping == ALONG_K)
 
 
 cdef inline void fill_operand(GemmProblem* problem, const Request* request, int role) noexcept nogil:
@@ -27,6 +52,11 @@ cdef inline void fill_operand(GemmProblem* problem, const Request* request, int 
     cdef const Tensor* a = &problem.operands[A]
     cdef ShapeClass shape_class = operand(role).shape
     cdef int64_t[3] shape = [problem.groups, 1, column_count(request) if shape_class == PER_COLUMN else 1]
+    cdef Tensor repeated
+    if problem.grouping in (ALONG_K, ALONG_N) and lacks_group_axis(problem, request, role):
+        repeated = source[0]
+        repeat_for_groups(&repeated, problem.groups)
+        source = &repeated
     if shape_class == PER_ROW:
         broadcast(target, source, a.shape, a.rank)
         target.shape[a.rank - 1] = 1
@@ -65,10 +95,8 @@ cdef inline void fill_block_scale(GemmProblem* problem, const Request* request, 
 
 
 cdef void fill_gemm(GemmProblem* problem, const Request* request) noexcept nogil:
-    cdef const Tensor* b = &request.views[B].tensor
     cdef int role
-    problem.grouping = ALONG_M if is_given(request, OFFSETS) else BATCHED if b.rank == 3 else DENSE
-    problem.groups = b.shape[0] if b.rank == 3 else 1
+    problem.grouping, problem.groups = grouping_of(request), group_count(request)
     problem.options = request.options
     problem.given, problem.block_columns = 0, request.block_columns
     for role in range(ROLE_COUNT):

@@ -9,12 +9,12 @@ from libc.stdint cimport int64_t
 from fp8mm._arrays.frameworks cimport Framework, framework_of
 from fp8mm._arrays.views cimport NUMBER, clear_view, is_number, shape_of, view_layout
 from fp8mm._base.operands cimport SCALE_A, SCALE_B, A, B, scale_role
-from fp8mm._base.problem cimport SCALE_BLOCK
+from fp8mm._base.problem cimport ALONG_K, SCALE_BLOCK
 from fp8mm._base.tensor cimport E5M2, OTHER_DTYPE, Tensor, extents_broadcast, extents_match, is_fp8
 from fp8mm._ops.array_checks cimport check_floating, check_fp8, has_shape, is_scalar, refuse_shape, shape_text
 from fp8mm._ops.blocks cimport grid_of, is_grid_of
 from fp8mm._ops.options cimport format_name, parse_block, spell_block
-from fp8mm._ops.request cimport LINEAR, Packing, column_count, depth_axis, is_given
+from fp8mm._ops.request cimport LINEAR, Packing, column_count, depth_axis, grouping_of, is_given, stacked
 
 
 cdef str grid_shape(const View* data, Block block):
@@ -43,12 +43,12 @@ cdef int check_fixed_scale(const View* scale, str fix) except -1:
     return 0
 
 
-cdef bint fits_rows(const View* scale, const View* a) noexcept:
-    cdef int rows_rank = a.tensor.rank - 1
+cdef bint fits_rows(const View* scale, const Tensor* a) noexcept:
+    cdef int rows_rank = a.rank - 1
     cdef const Tensor* given = &scale.tensor
     if given.rank == rows_rank + 1 and given.shape[rows_rank] == 1:
-        return extents_broadcast(given, &a.tensor, rows_rank)
-    return is_scalar(scale) or (given.rank == rows_rank and extents_match(given, &a.tensor, rows_rank))
+        return extents_broadcast(given, a, rows_rank)
+    return is_scalar(scale) or (given.rank == rows_rank and extents_match(given, a, rows_rank))
 
 
 cdef int refuse_row_scale(const View* scale, const View* a) except -1:
@@ -69,19 +69,22 @@ cdef bint has_columns(const Tensor* given, const Tensor* b, int64_t columns) noe
 
 
 cdef str column_shapes(const Request* request):
-    batch, columns = shape_of(&request.views[B].tensor)[:-2], column_count(request)
+    cdef Tensor b = stacked(request, B)
+    batch, columns = shape_of(&b)[:-2], column_count(request)
     return f"{(*batch, columns)} or {(*batch, 1, columns)}"
 
 
 cdef int check_bias(const View* bias, const Request* request) except -1:
     if has_columns(&bias.tensor, &request.views[B].tensor, column_count(request)):
         return 0
+    cdef Tensor stack = stacked(request, B)
+    if has_columns(&bias.tensor, &stack, column_count(request)):
+        return 0
     fix = " Give one value for each column of the result."
     return refuse_shape(bias, &request.views[B], column_shapes(request), fix)
 
 
-cdef bint fits_columns(const View* scale, const Request* request) noexcept:
-    cdef const Tensor* b = &request.views[B].tensor
+cdef bint fits_columns(const View* scale, const Tensor* b, const Request* request) noexcept:
     cdef int64_t columns = column_count(request)
     if request.entry != LINEAR:
         return has_columns(&scale.tensor, b, columns) or is_scalar(scale) or has_columns(&scale.tensor, b, 1)
@@ -173,13 +176,18 @@ cdef int check_packed_scale(const Request* request, int role) except -1:
     )
 
 
-cdef bint may_be_rowwise(const Request* request, int role) noexcept:
+cdef inline bint fits_lines(const Request* request, int role, const Tensor* data) noexcept:
     cdef const View* scale = &request.views[scale_role(role)]
+    return fits_rows(scale, data) if role == A else fits_columns(scale, data, request)
+
+
+cdef bint may_be_rowwise(const Request* request, int role) noexcept:
     if request.packings[role].is_known:
         return not request.packings[role].block.rows
-    if not is_fp8(request.views[role].tensor.dtype):
+    if not is_fp8(request.views[role].tensor.dtype) or fits_lines(request, role, &request.views[role].tensor):
         return True
-    return fits_rows(scale, &request.views[A]) if role == A else fits_columns(scale, request)
+    cdef Tensor stack = stacked(request, role)
+    return fits_lines(request, role, &stack)
 
 
 cdef int block_width(const Request* request, int role) noexcept:
@@ -214,8 +222,23 @@ cdef int refuse_one_sided_blocks(const Request* request, int role) except -1:
     )
 
 
+cdef int refuse_scale_along_k(const Request* request, int role) except -1:
+    cdef const View* data = &request.views[role]
+    cdef const View* scale = &request.views[scale_role(role)]
+    cdef Tensor stack = stacked(request, role)
+    if block_width(request, role):
+        raise ValueError(
+            f"{shape_text(scale)}, which makes it a block scale, but groups along K take no block scales, since they "
+            f"may cut a block. Pass {data.name} as floats, which are quantized group by group."
+        )
+    groups, lines = stack.shape[0], stack.shape[1] if role == A else column_count(request)
+    return refuse_shape(scale, data, f"{(groups, lines)} for {groups} groups, or ({lines},) or a scalar for all", "")
+
+
 cdef int check_block_scales(Request* request) except -1:
     cdef int role
+    if grouping_of(request) == ALONG_K:
+        refuse_scale_along_k(request, B if may_be_rowwise(request, A) else A)
     if not may_be_rowwise(request, A) and not block_width(request, A):
         refuse_row_scale(&request.views[SCALE_A], &request.views[A])
     if not may_be_rowwise(request, B) and not block_width(request, B):

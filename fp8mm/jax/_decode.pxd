@@ -2,6 +2,7 @@
 #
 # A product takes its inputs in the order of their roles, with b as [..., N, K], and gives the result and scratch. An
 # operand is left out where its attribute `has_NAME` is 0, or where it is optional and has no such attribute.
+# For groups along K, a floating a or b has K as its first axis, which is how it is quantized fastest.
 # Quantization takes x with the reduced axis last, then perhaps rms_weight, and gives the data, the scale and scratch.
 # A mixture of experts takes its inputs in the order of their roles too, and gives the result and scratch.
 # All buffers are dense. A block scale of b is transposed as b is.
@@ -13,13 +14,15 @@ from libc.string cimport memcmp, memset, strlen
 
 from fp8mm._arrays.views cimport ARRAY, View, clear_view
 from fp8mm._base.moe cimport MOE_OUT, MOE_RESIDUAL, MoeProblem, moe_name
-from fp8mm._base.operands cimport OPTIONAL, OUT, RMS_WEIGHT, B, operand
-from fp8mm._base.problem cimport ACCURATE, NO_ACTIVATION, Accumulation, Activation, GemmOptions, QuantizeProblem
-from fp8mm._base.tensor cimport FLOAT64, MAX_RANK, OTHER_DTYPE, DType, Tensor, make_dense
+from fp8mm._base.operands cimport OPTIONAL, OUT, RMS_WEIGHT, A, B, operand
+from fp8mm._base.problem cimport (
+    ACCURATE, ALONG_K, NO_ACTIVATION, Accumulation, Activation, GemmOptions, QuantizeProblem
+)
+from fp8mm._base.tensor cimport FLOAT64, MAX_RANK, OTHER_DTYPE, DType, Tensor, is_fp8, make_dense, swap_axes
 from fp8mm._launch.arena cimport SCRATCH_ALIGNMENT
 from fp8mm._ops.moe_checks cimport MoeRequest, fill_moe
 from fp8mm._ops.quantization cimport ALL_AXES, fill_quantize
-from fp8mm._ops.request cimport Request
+from fp8mm._ops.request cimport Request, grouping_of
 from fp8mm.jax cimport _ffi as xla
 
 
@@ -129,6 +132,14 @@ cdef inline GemmOptions decode_options(Decoder* decoder) noexcept nogil:
     )
 
 
+cdef inline void put_depth_last(Request* request) noexcept nogil:
+    """Transposes the views of the floats of groups along K."""
+    cdef int role
+    for role in range(A, B + 1):
+        if not is_fp8(request.views[role].tensor.dtype):
+            swap_axes(&request.views[role].tensor, 0, 1)
+
+
 cdef inline bint decode_gemm(Decoder* decoder, Request* request) noexcept nogil:
     cdef int role
     request.b_is_transposed = True
@@ -139,6 +150,8 @@ cdef inline bint decode_gemm(Decoder* decoder, Request* request) noexcept nogil:
     request.options = decode_options(decoder)
     if decoder.arguments_read != decoder.frame.args.size or request.views[B].tensor.rank == 0:
         note_mismatch(decoder)
+    elif grouping_of(request) == ALONG_K:
+        put_depth_last(request)
     return decoder.fault == NULL
 
 

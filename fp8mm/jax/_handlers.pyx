@@ -17,7 +17,7 @@ from fp8mm._launch.quantize cimport launch_quantize, quantize_scratch_bytes
 from fp8mm._launch.staging cimport GemmPlan, launch_gemm, plan_gemm
 from fp8mm._ops.backends cimport run_gemm, run_quantize
 from fp8mm._ops.batches cimport fill_part, split_batches
-from fp8mm._ops.checks cimport check_host_offsets
+from fp8mm._ops.group_checks cimport check_host_offsets
 from fp8mm._ops.moe cimport cpu_moe
 from fp8mm._ops.request cimport Request, is_given
 from fp8mm.jax cimport _ffi as xla

@@ -5,10 +5,10 @@ from libc.stdint cimport int64_t, uintptr_t
 from fp8mm._arrays.views cimport HOST, NUMBER, View, clear_view, is_number, numpy_dtype, shape_of, view_layout
 from fp8mm._base.moe cimport DOWN, GATE_UP, MOE_OUT, MOE_ROLE_COUNT, MoeProblem, moe_name
 from fp8mm._base.operands cimport (
-    CODES, OPTIONAL, OUT, REQUIRED, ROLE_COUNT, SCALAR_ALLOWED, SCALE_B, B, is_written, operand
+    CODES, OPTIONAL, OUT, REQUIRED, ROLE_COUNT, SCALAR_ALLOWED, SCALE_B, A, B, is_written, operand
 )
-from fp8mm._base.problem cimport SCALE_BLOCK, GemmProblem, QuantizeProblem
-from fp8mm._base.tensor cimport BFLOAT16, FLOAT32, Tensor, dense_like, make_dense, move_axis_last
+from fp8mm._base.problem cimport ALONG_K, SCALE_BLOCK, GemmProblem, QuantizeProblem
+from fp8mm._base.tensor cimport BFLOAT16, FLOAT32, Tensor, dense_like, is_fp8, make_dense, move_axis_last
 from fp8mm._cuda.devices cimport Device, default_ordinal, open_device
 from fp8mm._cuda.loader cimport Status, raise_for
 from fp8mm._launch.arena cimport SCRATCH_ALIGNMENT
@@ -25,7 +25,10 @@ from fp8mm._ops.options cimport (
     parse_out_dtype, parse_rms_eps, spell_block
 )
 from fp8mm._ops.quantization cimport ALL_AXES, fill_quantize, scale_layout
-from fp8mm._ops.request cimport GROUPED_MATMUL, LINEAR, MATMUL, Packing, Request, is_given, name_of, takes, traits_of
+from fp8mm._ops.request cimport (
+    GROUPED_MATMUL, LINEAR, MATMUL, Packing, Request, grouping_of, is_given, name_of, takes, traits_of
+)
+from fp8mm.jax._decode cimport put_depth_last
 
 import jax
 import jax.numpy as jnp
@@ -140,6 +143,18 @@ cdef int lay_out_b(Request* request, list arrays) except -1:
     return 0
 
 
+cdef int lay_out_along_k(Request* request, list arrays) except -1:
+    """Gives codes K as their last axis, and floats as their first. The kernels quantize those, group by group."""
+    cdef int role
+    for role in A, B:
+        if is_fp8(request.views[role].tensor.dtype) == (role == B):
+            arrays[role] = transposed(arrays[role])
+        read_array(&request.views[role], operand(role).name, arrays[role])
+    request.b_is_transposed = True
+    put_depth_last(request)
+    return 0
+
+
 def trace_gemm(
     str function, /, *, activation=None, gated=False, out_dtype=None, accumulation="accurate", format=None, **keywords
 ):
@@ -167,7 +182,10 @@ def trace_gemm(
     for role in range(ROLE_COUNT):
         if operand(role).types == CODES:
             arrays[role] = as_checked(arrays[role], &request.views[role])
-    lay_out_b(&request, arrays)
+    if grouping_of(&request) == ALONG_K:
+        lay_out_along_k(&request, arrays)
+    else:
+        lay_out_b(&request, arrays)
     cdef dict attributes = request.options
     attributes["block_columns"] = request.block_columns
     for role in range(OUT):

@@ -51,10 +51,11 @@ def scaled_grouped_mm(
     contraction_dim: Sequence[int] = (),
     use_fast_accum: bool = False,
 ) -> Tensor:
-    """Computes `torch.nn.functional.scaled_grouped_mm`, for groups along M and for batches."""
+    """Computes `torch.nn.functional.scaled_grouped_mm`, for batches and for groups along M, N or K."""
     _check_contraction(contraction_dim, mat_a, mat_b)
-    scale_a = _read_scale("a", mat_a, scale_a, scale_recipe_a, swizzle_a)
-    scale_b = _read_scale("b", mat_b, scale_b, scale_recipe_b, swizzle_b)
+    k_groups = drop_ins.groups_along_k(mat_a, mat_b, offs)
+    scale_a = _read_scale("a", mat_a, scale_a, scale_recipe_a, swizzle_a, k_groups)
+    scale_b = _read_scale("b", mat_b, scale_b, scale_recipe_b, swizzle_b, k_groups)
     return drop_ins.scaled_grouped_mm(mat_a, mat_b, scale_a, scale_b, offs, bias, None, output_dtype, use_fast_accum)
 
 
@@ -78,7 +79,7 @@ def _single(name: str, value: Any) -> Any:
     return value[0] if value else None
 
 
-def _read_scale(side: str, matrix: Tensor, scales: Any, recipes: Any, swizzles: Any) -> Tensor:
+def _read_scale(side: str, matrix: Tensor, scales: Any, recipes: Any, swizzles: Any, k_groups: int = 0) -> Tensor:
     """Checks one operand's scale against its recipe, and returns it in the layout that `fp8mm.matmul` takes."""
     scale, recipe = _single(f"scale_{side}", scales), _single(f"scale_recipe_{side}", recipes)
     swizzle = _single(f"swizzle_{side}", swizzles)
@@ -91,6 +92,8 @@ def _read_scale(side: str, matrix: Tensor, scales: Any, recipes: Any, swizzles: 
     row_blocks, depth_blocks = grid_shape((rows, depth), (_BLOCK, _BLOCK))
     if kind == "TensorWise":
         shapes = [(1,) * scale.dim()]
+    elif kind == "RowWise" and k_groups:
+        shapes = [(k_groups * rows,), (k_groups, rows)]
     elif kind == "RowWise":
         shapes = [(*groups, rows, 1) if side == "a" else (*groups, 1, rows), (*groups, rows)]
     elif kind == "BlockWise1x128":

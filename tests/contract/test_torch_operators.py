@@ -75,6 +75,29 @@ def test_scaled_grouped_mm_with_offsets(device):
     assert_equal(scaled_grouped_mm(*operands), grouped_product(*operands), torch.bfloat16)
 
 
+def grouped_drop_ins(a, b, scale_a, scale_b, offs):
+    """Yields the results of both drop-ins, and of a traced one."""
+    yield scaled_grouped_mm(a, b, scale_a, scale_b, offs)
+    yield functional.scaled_grouped_mm(a, b, scale_a, RECIPES.RowWise, scale_b, RECIPES.RowWise, offs=offs)
+    yield torch.compile(scaled_grouped_mm, backend="aot_eager", fullgraph=True)(a, b, scale_a, scale_b, offs)
+
+
+def test_scaled_grouped_mm_along_k_with_an_empty_group(device):
+    a, b, *_ = rowwise(device, 16, 32, 208)
+    scale_a, scale_b = scales(device, 3, 16, 1), scales(device, 3, 1, 32)
+    parts = slice(0, 48), slice(48, 48), slice(48, 208)
+    expected = torch.stack([product(a[:, k], b[k], scale_a[g], scale_b[g]) for g, k in enumerate(parts)])
+    offs = torch.tensor([48, 48, 208], dtype=torch.int32, device=device)
+    for result in grouped_drop_ins(a, b, scale_a.flatten(), scale_b.flatten(), offs):
+        assert_equal(result, expected, torch.bfloat16)
+
+
+def test_scaled_grouped_mm_along_n(device):
+    rows, stack, row_scale, stack_scale, offs = operands = grouped(device, [5, 5, 6, 23])
+    for result in grouped_drop_ins(stack.mT, rows.T, stack_scale, row_scale, offs):
+        assert_equal(result, grouped_product(*operands).T, torch.bfloat16)
+
+
 def test_scaled_grouped_mm_on_batches(device):
     a, b = integers(device, 3, 5, 32), integers(device, 3, 16, 32).mT
     scale_a, scale_b = scales(device, 3, 5), scales(device, 3, 16)
@@ -92,8 +115,8 @@ def test_the_drop_ins_refuse_what_they_cannot_honour():
         scaled_mm(a, b, scale_a, scale_b, out=torch.empty(2, 4, 16))
     with pytest.raises(TypeError, match=r"out is torch\.float32"):
         scaled_mm(a, b, scale_a, scale_b, out_dtype=torch.bfloat16, out=torch.empty(4, 16))
-    with pytest.raises(ValueError, match="Groups along K or N"):
-        scaled_grouped_mm(a, b, scale_a, scale_b, torch.tensor([32], dtype=torch.int32))
+    with pytest.raises(ValueError, match="without offs they must be"):
+        scaled_grouped_mm(a, b, scale_a, scale_b)
 
 
 @pytest.mark.parametrize("name", ["scaled_mm", "scaled_grouped_mm"])

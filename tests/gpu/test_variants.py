@@ -35,7 +35,7 @@ class Operands:
     k: int = K
     integers: bool = False  # They are small enough that every order of summation is exact.
     groups: int = 0
-    has_offsets: bool = False
+    grouping: str = "batched"
     offsets: tuple = tuple(OFFSETS)
 
     @functools.cache  # noqa: B019
@@ -43,25 +43,38 @@ class Operands:
         rng = np.random.default_rng(0)
         draw = (lambda size: rng.integers(-3, 4, size)) if self.integers else (lambda size: rng.normal(0, 4, size))
         scale = functools.partial(powers_of_two, rng) if self.integers else functools.partial(rng.uniform, -1, 1)
-        per_b = (self.groups,) if self.groups else ()
-        per_a = () if self.has_offsets else per_b
+        stack = (self.groups,) if self.groups else ()
+        per_a, per_b = (() if self.grouping == cut else stack for cut in ("along_m", "along_n"))
+        a_stack, b_stack = ((), ()) if self.grouping == "along_k" else (per_a, per_b)
         blocks = () if self.scales == "rowwise" else (-(-self.k // 128),)
         columns = -(-self.n // 128) if self.scales == "blockwise" else self.n
         arguments = {
-            "a": draw((*per_a, self.m, self.k)).astype(FLOAT8[self.formats[0]]),
-            "b": draw((*per_b, self.n, self.k)).astype(FLOAT8[self.formats[1]]).swapaxes(-1, -2),
+            "a": draw((*a_stack, self.m, self.k)).astype(FLOAT8[self.formats[0]]),
+            "b": draw((*b_stack, self.n, self.k)).astype(FLOAT8[self.formats[1]]).swapaxes(-1, -2),
             "scale_a": scale((*per_a, self.m, *blocks)).astype(np.float32),
             "scale_b": scale((*per_b, *blocks, columns)).astype(BFLOAT16),
             "bias": rng.normal(0, 20, (*per_b, self.n)).astype(np.float16),
         }
-        return arguments | ({"offsets": np.array(self.offsets, np.int32)} if self.has_offsets else {})
+        return arguments | ({} if self.grouping == "batched" else {"offsets": np.array(self.offsets, np.int32)})
+
+    @property
+    def function(self):
+        return fp8mm.matmul if self.grouping == "batched" else fp8mm.grouped_matmul
+
+    @property
+    def planned_sizes(self):
+        """The planner sees a mean group along N and K. Along K it allows for the most padding."""
+        n = -(-self.n // self.groups) if self.grouping == "along_n" else self.n
+        k = (self.k + 127 * self.groups) // 128 * 128 // self.groups if self.grouping == "along_k" else self.k
+        return self.m, n, k
 
     @functools.cache  # noqa: B019
     def device(self):
         return {name: fp8mm.to_device(array) for name, array in self.host().items()}
 
     def residual(self, dtype, gated=False):
-        shape = (*self.host()["a"].shape[:-1], self.n >> gated)
+        stack = (self.groups,) if self.groups and self.grouping in ("batched", "along_k") else ()
+        shape = (*stack, self.m, self.n >> gated)
         return np.random.default_rng(1).normal(0, 20, shape).astype(dtype)
 
     @functools.cache  # noqa: B019
@@ -70,7 +83,7 @@ class Operands:
         if residual_dtype:
             arguments["residual"] = self.residual(residual_dtype, options.get("gated", False))
         if self.integers:
-            return (fp8mm.grouped_matmul if self.has_offsets else fp8mm.matmul)(**arguments, device="cpu")
+            return self.function(**arguments, device="cpu")
         return fp8mm.reference.matmul(**arguments, accumulation=accumulation)
 
 
@@ -86,11 +99,9 @@ class Product:
     def candidates(self):
         operands = self.operands
         found = tuning.candidates(
-            operands.m,
-            operands.n,
-            operands.k,
+            *operands.planned_sizes,
             groups=operands.groups or 1,
-            grouping="along_m" if operands.has_offsets else "batched",
+            grouping=operands.grouping,
             formats=operands.formats,
             scales=operands.scales,
             is_fused=self.variant["is_fused"],
@@ -117,7 +128,7 @@ class Product:
         with tuning.running(candidate):
             plan = fp8mm.explain(**arguments)
             assert (plan.kernel, plan.stages) == (self.variant["name"], candidate.choice["stages"])
-            (fp8mm.grouped_matmul if self.operands.has_offsets else fp8mm.matmul)(**arguments)
+            self.operands.function(**arguments)
         wrong = np.argwhere(out.numpy().astype(np.float32) != expected.astype(np.float32))
         assert not len(wrong), f"{candidate} {self.options}: {len(wrong)} wrong, from {wrong[0]} to {wrong[-1]}"
 
@@ -192,10 +203,10 @@ def test_is_exact_with_k_around_the_stage_count(variant):
 
 
 @every_variant
-@pytest.mark.parametrize("has_offsets", [False, True], ids=["batched", "grouped"])
-def test_is_exact_with_groups(variant, has_offsets):
-    m = M if has_offsets else variant["tile_m"] + 5
-    fields = {"k": 272, "integers": True, "groups": len(OFFSETS), "has_offsets": has_offsets}
+@pytest.mark.parametrize("grouping", ["batched", "along_m"])
+def test_is_exact_with_groups(variant, grouping):
+    m = M if grouping == "along_m" else variant["tile_m"] + 5
+    fields = {"k": 272, "integers": True, "groups": len(OFFSETS), "grouping": grouping}
     product = Product(variant, m, 264, **fields)
     for candidate in product.unsplit():
         product.check(candidate)
@@ -206,11 +217,32 @@ def test_is_exact_with_groups(variant, has_offsets):
         product.check_with_many_tiles_a_block()
 
 
+@pytest.mark.parametrize(
+    ("variant", "grouping"),
+    [
+        pytest.param(variant, grouping, id=f"{variant['name']}-{grouping}")
+        for grouping, scales in (("along_n", ("rowwise", "columnwise")), ("along_k", ("rowwise",)))
+        for variant in every_variant.args[1]
+        if variant["scales"] in scales
+    ],
+)
+def test_is_exact_with_groups_along_n_and_k(variant, grouping):
+    offsets = (0, 1, 1, 18, 275, 275, 2700)
+    sizes = (M, 2703, 272) if grouping == "along_n" else (M, 264, 2703)
+    fields = {"integers": True, "groups": len(offsets), "grouping": grouping, "offsets": offsets}
+    product = Product(variant, *sizes, **fields)
+    for candidate in product.candidates():
+        product.check(candidate)
+    product.check_with_many_tiles_a_block()
+    options = {"out_dtype": "float32"}
+    Product(variant, *sizes, residual_dtype=BFLOAT16, options=options, **fields).check_with_many_tiles_a_block()
+
+
 @every_variant
 def test_is_exact_on_groups_of_every_count_of_row_blocks(variant):
     """Short tiles load and multiply fewer rows. K spans several chunks of block scales, and wraps the stages."""
     offsets = tuple(np.cumsum([8, 9, 24, 25, 48, 49, 64, 65, 96, 97, 128, 129, 192, 193, 257, 385, 577]).tolist())
-    fields = {"k": 17 * 128 + 16, "integers": True, "groups": len(offsets), "has_offsets": True, "offsets": offsets}
+    fields = {"k": 17 * 128 + 16, "integers": True, "groups": len(offsets), "grouping": "along_m", "offsets": offsets}
     product = Product(variant, offsets[-1] + 3, 520, **fields)
     for candidate in product.unsplit():
         product.check(candidate)

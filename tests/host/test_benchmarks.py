@@ -41,13 +41,20 @@ def scaled_mm(a, b, scale_a, scale_b, *, out_dtype, use_fast_accum=False, out=No
 
 
 def scaled_grouped_mm(a, b, scale_a, scale_b, *, offs, out_dtype):
-    pieces = zip(a.tensor_split(offs[:-1].tolist()), scale_a.tensor_split(offs[:-1].tolist()), b, scale_b, strict=True)
-    return torch.cat([scaled_mm(x, w, sx[:, None], sw, out_dtype=out_dtype) for x, sx, w, sw in pieces])
+    if a.dim() == b.dim():
+        scale_a, scale_b = scale_a.view(len(offs), -1, 1), scale_b.view(len(offs), 1, -1)
+        return (grouped_mm(a.float(), b.float(), offs=offs) * scale_a * scale_b).to(out_dtype)
+    return grouped_mm(a.float() * scale_a[..., None], b.float() * scale_b[..., None, :], offs=offs).to(out_dtype)
 
 
 def grouped_mm(a, b, *, offs, bias=None, out_dtype=None):
     assert bias is None and out_dtype is None
-    return torch.cat([x @ w for x, w in zip(a.tensor_split(offs[:-1].tolist()), b, strict=True)])
+    cuts = offs[:-1].tolist()
+    if a.dim() == b.dim():
+        return torch.stack([x @ w for x, w in zip(a.tensor_split(cuts, 1), b.tensor_split(cuts), strict=True)])
+    if a.dim() == 3:
+        return grouped_mm(b.T, a.mT, offs=offs).T
+    return torch.cat([x @ w for x, w in zip(a.tensor_split(cuts), b, strict=True)])
 
 
 @pytest.fixture
@@ -84,6 +91,8 @@ def bench(monkeypatch):
     shapes.ODD_N, shapes.QUANTIZED = [shape(3, 21, 32)], [(4, 32)]
     shapes.REPACKED = small[0]
     shapes.GROUPED, shapes.MORE_GROUPED = [(4, shape(1, 16, 32))], [(2, shape(9, 16, 32))]
+    ragged = importlib.import_module("sections.ragged_axes")
+    ragged.ALONG_K = ragged.ALONG_N = [(3, shape(32, 48, 64))]
     shapes.MOE, shapes.MOE_TOKENS = [shapes.Experts(4, 2, 256, 128)], (1, 9)
     layers = importlib.import_module("sections.compiled_models")
     heads = {"hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}

@@ -77,6 +77,18 @@ def run_groups():
     fp8mm.matmul(ones((5, 17, 144), FLOAT8["e4m3"]), b, ones((5, 17)), ones((5, 136)), activation="gelu").numpy()
 
 
+def run_groups_along_k_and_n():
+    for offsets in OFFSETS:
+        offsets = fp8mm.to_device(np.array(offsets, np.int32))
+        for m in 17, 300:
+            a, b = ones((m, 163), FLOAT8["e4m3"]), ones((141, 163), FLOAT8["e4m3"]).T
+            fp8mm.grouped_matmul(a, b, ones((5, m)), ones((5, 141)), offsets, bias=ones((5, 141))).numpy()
+            for dtype in BFLOAT16, np.float16, np.float32:
+                fp8mm.grouped_matmul(ones((163, m), dtype).T, ones((163, 136), dtype), offsets=offsets).numpy()
+            for options in {}, {"residual": ones((m, 141))}:
+                fp8mm.grouped_matmul(ones((5, m, 163), a.dtype), b, ones((5, m)), ones(141), offsets, **options).numpy()
+
+
 def run_experts():
     for tokens, width, block, dtype in (
         (1, 203, None, BFLOAT16),
@@ -119,6 +131,7 @@ if __name__ == "__main__":
         (run_fused_variant if each["is_fused"] else run_variant)(each)
     run_slices()
     run_groups()
+    run_groups_along_k_and_n()
     run_experts()
     run_layouts()
     run_quantization()

@@ -77,15 +77,29 @@ def scaled_grouped_mm(
     out_dtype: torch.dtype | None = None,
     use_fast_accum: bool = False,
 ) -> Tensor:
-    """Computes `torch._scaled_grouped_mm` for [M, K] by [G, K, N] with offs, and for [G, M, K] by [G, K, N] without."""
+    """Computes `torch._scaled_grouped_mm`, for batches and for groups of any sizes along M, N or K."""
     _check_tensors(input=input, mat2=mat2, scale_a=scale_a, scale_b=scale_b)
-    if mat2.dim() != 3 or input.dim() != (3 if offs is None else 2):
+    if offs is None and (input.dim(), mat2.dim()) != (3, 3):
         raise ValueError(
-            f"input has shape {tuple(input.shape)}, mat2 has shape {tuple(mat2.shape)} and offs is "
-            f"{'None' if offs is None else 'given'}; mat2 must be [G, K, N], and input [M, K] with offs or [G, M, K] "
-            "without. Groups along K or N are not supported."
+            f"input has shape {tuple(input.shape)}, mat2 has shape {tuple(mat2.shape)} and offs is None; without offs "
+            "they must be [G, M, K] and [G, K, N]."
         )
+    if offs is not None and (groups := groups_along_k(input, mat2, offs)):
+        scale_a, scale_b = _by_group(scale_a, groups, input.shape[0]), _by_group(scale_b, groups, mat2.shape[1])
     return _multiply(input, mat2, scale_a, scale_b, offs, bias, scale_result, out_dtype, use_fast_accum)
+
+
+def groups_along_k(a: Tensor, b: Tensor, offs: Tensor | None) -> int:
+    """Returns how many groups cut K, which is 0 in every other form."""
+    if offs is None:
+        return 0
+    _check_tensors(offs=offs)
+    return offs.numel() if a.dim() == b.dim() == 2 else 0
+
+
+def _by_group(scale: Tensor, groups: int, length: int) -> Tensor:
+    """PyTorch lays the scales of groups along K end to end."""
+    return scale.reshape(groups, length) if scale.shape == (groups * length,) else scale
 
 
 def _check_tensors(**arguments: object) -> None:

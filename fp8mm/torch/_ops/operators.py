@@ -42,8 +42,11 @@ def _multiply(a: Tensor, b: Tensor, scale_a: Any, scale_b: Any, offsets: Tensor 
 def _empty_product(
     a: Tensor, b: Tensor, out_dtype: torch.dtype, offsets: Tensor | None = None, gated: bool = False, **_others: Any
 ) -> Tensor:
-    """Without offsets, the shape is that of `numpy.matmul`."""
-    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if offsets is None else ()  # type: ignore[no-untyped-call]
+    """Without offsets, the shape is that of `numpy.matmul`. Only groups along K give a stack."""
+    if offsets is None:
+        batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])  # type: ignore[no-untyped-call]
+    else:
+        batch = offsets.shape if a.dim() == b.dim() == 2 else ()
     columns = () if b.dim() == 1 else (b.shape[-1] // 2 if gated else b.shape[-1],)
     return a.new_empty((*batch, *a.shape[-2:-1], *columns), dtype=out_dtype)
 
