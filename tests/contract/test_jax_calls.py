@@ -113,6 +113,17 @@ def test_grouped_matmul_follows_new_offsets_without_recompiling(device, rng):
         assert_equal(np.asarray(compiled(*operands[:4], offsets, operands[5])), expected)
 
 
+@pytest.mark.parametrize("quantized_ones", ["", "a", "b", "ab"])
+@pytest.mark.parametrize("a_shape", [(5, 150), (3, 5, 150)], ids=["along_k", "along_n"])
+def test_groups_along_k_and_n(jitted, rng, a_shape, quantized_ones):
+    operands = {"a": rng.normal(size=a_shape).astype(np.float32), "b": rng.normal(size=(150, 160)).astype(BFLOAT16)}
+    for name in quantized_ones:
+        operands[name] = Quantized(*quantized(operands[name], -1 if name == "a" else 0))
+    options = {"offsets": np.array([7, 7, 140], np.int32), "accumulation": "invariant", "out_dtype": "float32"}
+    result = jitted(fp8mm.jax.grouped_matmul, **operands, **options)
+    assert_equal(result, fp8mm.reference.grouped_matmul(**operands, **options))
+
+
 @pytest.mark.parametrize(
     ("shape", "axis"),
     [((5, 256), -1), ((5, 37), 0), ((2, 3, 9), 1), ((5, 37), None), ((), None), ((3, 0), -1), ((0, 5), -1)],
