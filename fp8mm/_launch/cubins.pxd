@@ -19,7 +19,7 @@ cdef enum Quantizer:
 cdef struct Kernels:
     CUfunction gemm[MAX_VARIANTS]
     CUfunction quantizers[QUANTIZER_COUNT][3][2]  # The other indices are the input type from BFLOAT16, and the format.
-    CUfunction dequantize, sum_slices, repack_rows, repack_columns, repack_elements, idle
+    CUfunction dequantize, dequantize_runs, sum_slices, repack_rows, repack_columns, repack_elements, idle
     CUfunction cut_groups, copy_groups
     CUfunction find_group_maxima[3]  # The index is the input type from BFLOAT16.
     CUfunction quantize_groups[3]

@@ -106,6 +106,7 @@ cdef void load_utilities(Loader* loader, Kernels* kernels) noexcept nogil:
     kernels.sum_slices = find_function(loader, "sum_slices")
     load_module(loader, "dequantize")
     kernels.dequantize = find_function(loader, "dequantize")
+    kernels.dequantize_runs = find_function(loader, "dequantize_runs")
     load_module(loader, "repack")
     kernels.repack_rows = find_function(loader, "repack_rows")
     kernels.repack_columns = find_function(loader, "repack_columns")

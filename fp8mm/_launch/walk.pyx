@@ -12,6 +12,7 @@ from fp8mm._launch.submit cimport Geometry, launch_kernel
 
 cdef enum:
     MAX_GRID_X = 1 << 30
+    RUN_CODES = 8  # dequantize_runs loads this many at once.
 
 
 cdef void set_operand(
@@ -107,6 +108,19 @@ cdef Status launch_gather(
     return launch_rows(device, kernels.repack_elements, &params, params.shape[0], stream)
 
 
+cdef bint is_made_of_runs(const WalkParams* params) noexcept nogil:
+    """Says whether each row is whole, aligned runs of codes that share a scale."""
+    cdef int64_t bits = <int64_t>params.source.data | params.shape[0]
+    cdef int axis
+    for axis in range(1, params.rank):
+        bits |= params.source.strides[axis]
+    return (
+        params.source.strides[0] == 1 and bits % RUN_CODES == 0
+        and (params.scale.strides[0] == 0 or params.scale.blocked_axes & 1)
+        and takes_whole_chunks(params, element_bytes(params.target_dtype))
+    )
+
+
 cdef Status launch_dequantize(Device* device, const DequantizeProblem* problem, CUstream stream) noexcept nogil:
     if element_count(&problem.out) == 0:
         return success()
@@ -117,4 +131,6 @@ cdef Status launch_dequantize(Device* device, const DequantizeProblem* problem, 
     cdef WalkParams params
     describe_walk(&params, &problem.data, &problem.out, &problem.scale, problem.blocked_axes)
     params.scale_value = problem.scale.value
+    if is_made_of_runs(&params):
+        return launch_rows(device, kernels.dequantize_runs, &params, params.shape[0] // RUN_CODES, stream)
     return launch_rows(device, kernels.dequantize, &params, params.shape[0], stream)

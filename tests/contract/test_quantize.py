@@ -73,9 +73,10 @@ def test_dequantize_every_code(run, format, dtype):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_dequantize_broadcasts_its_scale(run, rng, layout):
-    data = integers(rng, (2, 5, 19))
-    for shape in (1,), (2, 5, 1), (1, 5, 19), (2, 1, 1), (2, 5, 19):
+@pytest.mark.parametrize("width", [19, 8216])
+def test_dequantize_broadcasts_its_scale(run, rng, layout, width):
+    data = integers(rng, (2, 5, width))
+    for shape in (1,), (2, 5, 1), (1, 5, width), (2, 1, 1), (2, 5, width):
         scale = powers_of_two(rng, shape, BFLOAT16)
         assert_equal(run(dequantize, layout(data), layout(scale)), wide(data) * wide(scale))
 
