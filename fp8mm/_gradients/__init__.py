@@ -3,7 +3,7 @@
 Quantizing an operand counts as the identity, since rounding has no useful slope.
 """
 
-from fp8mm._gradients.experts import MOE, run_experts, run_moe_apart
+from fp8mm._gradients.experts import MOE, Stack, run_experts, run_moe_apart, run_stacks
 from fp8mm._gradients.products import DEFAULT_RMS_EPS, LINEAR, MATMUL, activate
 from fp8mm._gradients.protocol import Arguments, Arrays, Rule
 
@@ -15,7 +15,9 @@ __all__ = [
     "Arguments",
     "Arrays",
     "Rule",
+    "Stack",
     "activate",
     "run_experts",
     "run_moe_apart",
+    "run_stacks",
 ]

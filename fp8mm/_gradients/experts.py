@@ -1,6 +1,6 @@
 """Sends tokens through experts by grouped products, and gives the rule of moe. Nothing here waits for the device."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -55,6 +55,41 @@ def run_experts(
     return terms.sum(1, dtype=results.dtype).reshape(*x.shape[:-1], results.shape[1])
 
 
+class Stack(NamedTuple):
+    """One product of the experts. It multiplies by `weight + sum(up @ down for up, down in updates)`."""
+
+    weight: Any  # This is floats or a Quantized, [E, N, K].
+    bias: Array | None = None
+    updates: Sequence[tuple[Array, Array]] = ()
+
+    def multiply(self, arrays: Arrays, rows: Array, **options: Any) -> Array:
+        result = arrays.grouped_matmul(rows, self.weight.mT, bias=self.bias, **options)
+        for up, down in self.updates:  # Added to the weight, most of a small update would be lost in rounding.
+            result = arrays.grouped_matmul(
+                arrays.grouped_matmul(rows, down.mT, **options), up.mT, residual=result, **options
+            )
+        return result
+
+
+def run_stacks(
+    arrays: Arrays,
+    x: Array,
+    expert_ids: Array,
+    shares: Array,
+    first: Stack,
+    between: Callable[[Array], Array],
+    second: Stack,
+    **options: Any,
+) -> Array:
+    """Runs MLPs out of steps that each have a gradient. The options are those of grouped_matmul."""
+
+    def experts(rows: Array, offsets: Array) -> Array:
+        hidden = between(first.multiply(arrays, rows, offsets=offsets, **options))
+        return second.multiply(arrays, hidden, offsets=offsets, **options)
+
+    return run_experts(arrays, x, expert_ids, shares, second.weight.shape[0], experts)
+
+
 def run_moe_apart(
     arrays: Arrays,
     x: Array,
@@ -63,22 +98,17 @@ def run_moe_apart(
     expert_ids: Array,
     expert_weights: Array,
     *,
-    out_dtype: Any,
     activation: str | None = "silu",
     residual: Array | None = None,
     **options: Any,
 ) -> Array:
-    """Computes moe for weights that may be floats, out of steps that each have a gradient."""
+    """Computes moe for weights that may be floats."""
     for name, weight in ("gate_up", gate_up), ("down", down):
         if len(getattr(weight, "shape", ())) != 3:
             raise TypeError(f"{name} must be floats or a Quantized, with three axes, when either weight is floats.")
-
-    def experts(rows: Array, offsets: Array) -> Array:
-        multiply = partial(arrays.grouped_matmul, offsets=offsets, out_dtype=out_dtype, **options)
-        return multiply(activate(arrays, activation, True, multiply(rows, gate_up.mT)), down.mT)
-
-    result = run_experts(arrays, x, expert_ids, expert_weights, down.shape[0], experts)
-    return result if residual is None else arrays.astype(result + residual, out_dtype)
+    between = partial(activate, arrays, activation, True)
+    result = run_stacks(arrays, x, expert_ids, expert_weights, Stack(gate_up), between, Stack(down), **options)
+    return result if residual is None else arrays.astype(result + residual, result.dtype)
 
 
 def _forward(

@@ -2,10 +2,11 @@
 
 from fp8mm.torch import _stored, functional
 from fp8mm.torch._convert.report import Conversion
-from fp8mm.torch._convert.swap import convert, convert_for_training
+from fp8mm.torch._convert.swap import convert
+from fp8mm.torch._convert.training import convert_for_training
 from fp8mm.torch._layers.experts import Experts
 from fp8mm.torch._layers.linear import Linear
-from fp8mm.torch._layers.training import TrainingLinear
+from fp8mm.torch._layers.training import TrainingExperts, TrainingLinear
 from fp8mm.torch._libraries import hooks as _hooks  # noqa: F401
 from fp8mm.torch._ops.drop_ins import scaled_grouped_mm, scaled_mm
 from fp8mm.torch._ops.functions import dequantize, grouped_matmul, linear, matmul, quantize
@@ -16,6 +17,7 @@ __all__ = [
     "Conversion",
     "Experts",
     "Linear",
+    "TrainingExperts",
     "TrainingLinear",
     "convert",
     "convert_for_training",

@@ -43,8 +43,8 @@ def test_the_operator_s_fake_matches_it(device, rng):
 
 
 @pytest.mark.parametrize("block", [None, (128, 128)])
-def test_the_three_ways_of_experts_agree(device, block):
-    """The same experts run as one call of moe, as grouped products around a function, and one by one for a gradient."""
+def test_both_ways_of_experts_agree(device, block):
+    """The same experts run as one call of moe, and as grouped products around a function."""
     torch.manual_seed(0)
     state = {}
     for name, rows in ("gate_up_proj", 256), ("down_proj", 128):
@@ -57,9 +57,10 @@ def test_the_three_ways_of_experts_agree(device, block):
         experts.load_state_dict(state)
     x, shares = torch.randn(20, 128, device=device), torch.rand(20, 2, device=device)
     ids = torch.randint(-1, 3, (20, 2), device=device)
-    expected = named(x, ids, shares)
-    for result in custom(x, ids, shares), named(x.requires_grad_(), ids, shares):
-        assert (result - expected).norm() < 0.02 * expected.norm()
+    inputs = x.requires_grad_(), shares.requires_grad_()
+    passes = [(y := each(x, ids, shares), *torch.autograd.grad(y.sum(), inputs)) for each in (custom, named)]
+    for result, expected, bound in zip(*passes, (0.02, 0.02, 0.06), strict=True):
+        assert (result - expected).norm() < bound * expected.norm()
 
 
 def test_fp8_data_without_its_scale_is_refused(device, rng):

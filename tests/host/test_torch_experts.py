@@ -9,6 +9,7 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
 from support.architectures import error_of, shrunk_model  # noqa: E402
+from support.gradients import EXACT, assert_near, leaves, powers, with_exact_weights  # noqa: E402
 from torch import nn  # noqa: E402
 
 from fp8mm.torch import Experts, convert  # noqa: E402
@@ -38,14 +39,29 @@ def routed_tokens():
 
 @pytest.mark.parametrize("block", [None, (128, 128)])
 @pytest.mark.parametrize("model_type", KINDS)
-def test_results_and_gradients_are_near_the_original_s(model_type, block):
+def test_results_are_near_the_original_s(model_type, block):
     original = experts_of(model_type)
     experts = converted(original, block=block)
     x, ids, shares = routed_tokens()
     assert error_of(experts(x, ids, shares), original(x, ids, shares)) < 0.1
-    inputs = x.requires_grad_(), shares.requires_grad_()
-    ours, theirs = (torch.autograd.grad(each(x, ids, shares).square().sum(), inputs) for each in (experts, original))
-    assert max(map(error_of, ours, theirs)) < 0.25
+
+
+@pytest.mark.parametrize("fp8_backward", [False, True])
+@pytest.mark.parametrize("block", [None, (128, 128)])
+@pytest.mark.parametrize("model_type", KINDS)
+def test_gradients_are_those_of_float64(model_type, block, fp8_backward):
+    """FP8 holds the weights and the tokens exactly, and no gradient of the tokens depends on what else is rounded."""
+    original = with_exact_weights(experts_of(model_type))
+    experts = converted(original, block=block, fp8_backward=fp8_backward).requires_grad_()
+    (_, ids, shares), x, slope = routed_tokens(), powers("cpu", 9, 64), powers("cpu", 9, 64)
+    results = []
+    for module, inputs in (experts, leaves([x, shares])), (original.double(), leaves([x.double(), shares.double()])):
+        biases = [each for name, each in sorted(module.named_parameters()) if name.endswith("bias")]
+        results.append(torch.autograd.grad(module(inputs[0], ids, inputs[1]), inputs + biases, slope))
+    for index, (result, expected) in enumerate(zip(*results, strict=True)):
+        is_rounded = fp8_backward or (index == 1 and model_type != "mixtral")
+        pair = (result, expected) if index == 0 else (result.flatten(), expected.flatten())
+        assert_near(*pair, 0.12 if is_rounded else EXACT)
 
 
 @pytest.mark.parametrize("needs_gradient", [False, True])

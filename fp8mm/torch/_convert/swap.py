@@ -10,19 +10,19 @@ from torch import Tensor, nn
 
 from fp8mm._ops.options import check_linear_options
 from fp8mm.torch._convert.fusion import fuse
-from fp8mm.torch._convert.recognize import computes_linear, experts_form, linear_weight, may_be_linear
+from fp8mm.torch._convert.recognize import ExpertsForm, computes_linear, experts_form, linear_weight, may_be_linear
 from fp8mm.torch._convert.report import Conversion, bytes_of, float_matrices
 from fp8mm.torch._convert.routers import routers
 from fp8mm.torch._layers.experts import Experts, may_be_experts
 from fp8mm.torch._layers.frozen import FrozenModule, parse_block
 from fp8mm.torch._layers.left_in_float import accept_codes
 from fp8mm.torch._layers.linear import Linear
-from fp8mm.torch._layers.training import TrainingLinear
+from fp8mm.torch._layers.training import TrainingExperts, TrainingLinear
 from fp8mm.torch._libraries.adapters import reasons_from_adapters
 
 _Predicate: TypeAlias = Callable[[str, nn.Module], bool]
 _HEAD = "lm_head"
-_PLAIN_LAYERS = nn.Linear, TrainingLinear
+PLAIN_LAYERS = nn.Linear, TrainingLinear
 _TRY_ALL = 'pass scope="all" to convert it'
 
 
@@ -46,9 +46,9 @@ def convert(
     block: (128, 128) or (1, 128), which gives a scale to each such block of a weight, and not to each row.
     untie: also convert layers whose weight another module shares. They get an FP8 copy of their own.
     amax_limit, accumulation: as in `fp8mm.linear`.
-    fp8_backward: as in `Linear`.
+    fp8_backward: as in `Linear`, and for experts too.
     """
-    _check_model_and_skip(model, skip, "fp8mm.torch.Linear.from_linear")
+    check_model_and_skip(model, skip, "fp8mm.torch.Linear.from_linear")
     if scope not in ("linear", "all"):
         raise ValueError(f"scope is {scope!r}; it must be 'linear' or 'all'.")
     check_linear_options(amax_limit, accumulation)
@@ -96,7 +96,8 @@ def reasons_to_stay(model: nn.Module) -> dict[int, str]:
 def replacement(layer: nn.Module, block: tuple[int, int] | None, accumulation: str, **for_linear: Any) -> FrozenModule:
     """Returns the FP8 module for a layer that `choose` named. If the layer is on the meta device, so is the result."""
     if not may_be_linear(layer):
-        return _quantize_experts(layer, block=block, accumulation=accumulation)
+        fp8_backward = for_linear.get("fp8_backward", False)
+        return _quantize_experts(layer, block=block, accumulation=accumulation, fp8_backward=fp8_backward)
     result = Linear._from_weight(layer, linear_weight(layer), block=block, accumulation=accumulation, **for_linear)
     result._was_transposed = not isinstance(layer, nn.Linear)
     return result
@@ -117,34 +118,7 @@ def finish(model: nn.Module, scope: str) -> None:
             accept_codes(model.get_submodule(names[0]))
 
 
-def convert_for_training(model: nn.Module, skip: str | Iterable[str] | _Predicate = (_HEAD,)) -> Conversion:
-    """Makes each `nn.Linear` of `model` a `TrainingLinear`, in place. `skip` is as in `convert`.
-
-    Only a layer's class changes, so its parameters, their names and ties, its hooks and any optimizer stay valid.
-    """
-    _check_model_and_skip(model, skip, "fp8mm.torch.TrainingLinear")
-    aliases = _names_by_layer(model)
-    is_skipped = _matcher(skip, aliases)
-    by_adapters, converted, skipped = reasons_to_stay(model), [], {}
-    for names in aliases:
-        layer = model.get_submodule(names[0])
-        if any(is_skipped(name, layer) for name in names):
-            skipped.update(dict.fromkeys(names, "skip names it"))
-        elif reason := by_adapters.get(id(layer)) or _reason_not_to_train(layer):
-            skipped.update(dict.fromkeys(names, reason))
-        else:
-            layer.__class__ = TrainingLinear
-            converted.extend(names)
-    return Conversion(converted, skipped)
-
-
-def _reason_not_to_train(layer: nn.Module) -> str | None:
-    if type(layer) not in _PLAIN_LAYERS:
-        return f"it is a {type(layer).__name__}, not a plain nn.Linear"
-    return "its forward has been replaced" if "forward" in vars(layer) else None
-
-
-def _check_model_and_skip(model: object, skip: object, for_one_layer: str) -> None:
+def check_model_and_skip(model: object, skip: object, for_one_layer: str) -> None:
     if not isinstance(model, nn.Module) or isinstance(model, nn.Linear):
         raise TypeError(
             f"model is a {type(model).__name__}; it must be an nn.Module that holds the layers to replace. For a "
@@ -154,11 +128,20 @@ def _check_model_and_skip(model: object, skip: object, for_one_layer: str) -> No
         raise TypeError(f"skip is {skip!r}; it must be names, glob patterns, or a function of a name and a layer.")
 
 
-def _names_by_layer(model: nn.Module) -> list[list[str]]:
+def layers_and_skips(model: nn.Module, skip: str | Iterable[str] | _Predicate) -> list[tuple[list[str], bool]]:
+    """Returns the names of each float or FP8 layer, and whether `skip` names it."""
+    aliases = _names_by_layer(model, with_fp8=True)
+    is_skipped = _matcher(skip, aliases)
+    return [(names, any(is_skipped(name, model.get_submodule(name)) for name in names)) for names in aliases]
+
+
+def _names_by_layer(model: nn.Module, with_fp8: bool = False) -> list[list[str]]:
     """Returns all the names of each layer that might be converted, since one may be registered under several."""
     names = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
-        if name and (may_be_linear(module) or may_be_experts(module)):
+        if name and (
+            may_be_linear(module) or may_be_experts(module) or (with_fp8 and isinstance(module, FrozenModule))
+        ):
             names[id(module)].append(name)
     return list(names.values())
 
@@ -218,19 +201,23 @@ def _reason_to_leave(
 def _reason_by_kind(layer: nn.Module, scope: str) -> str | None:
     kind = type(layer).__name__
     if not may_be_linear(layer):
-        return None if experts_form(layer) else f"it is a {kind}, which computes something else than Experts"
+        return None if _form_of(layer) else f"it is a {kind}, which computes something else than Experts"
     members = (*layer._parameters, *layer._buffers, *layer._modules)
     if extras := [member for member in members if member not in ("weight", "bias")]:
         return f"it holds {', '.join(extras)}, which would be lost"
-    if type(layer) in _PLAIN_LAYERS:
+    if type(layer) in PLAIN_LAYERS:
         return None
     if not computes_linear(layer):
         return f"it is a {kind}, which computes something else"
     return None if scope == "all" else f"it is a {kind}; {_TRY_ALL}"
 
 
+def _form_of(module: nn.Module) -> ExpertsForm | None:
+    return ExpertsForm(*module._form) if isinstance(module, TrainingExperts) else experts_form(module)
+
+
 def _quantize_experts(module: nn.Module, **options: Any) -> Experts:
-    form = experts_form(module)
+    form = _form_of(module)
     assert form is not None
     weights: dict[str, Tensor] = {name: module.get_parameter(name) for name in (form.first_name, "down_proj")}
     weights = {name: weight.mT if form.is_transposed else weight for name, weight in weights.items()}

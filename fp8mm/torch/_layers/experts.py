@@ -1,18 +1,23 @@
 """The FP8 experts of a mixture-of-experts layer."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
+from fp8mm._gradients import Stack, run_stacks
 from fp8mm._ops.options import check_linear_options
-from fp8mm._ops.quantized import Quantized, pack
+from fp8mm._ops.quantized import Quantized
 from fp8mm.torch._formats.checkpoints import read_expert_scale
 from fp8mm.torch._layers.frozen import FrozenModule, parse_block
-from fp8mm.torch._ops.functions import grouped_matmul, linear
-from fp8mm.torch._ops.gradients import ACTIVATIONS, activate
+from fp8mm.torch._ops.functions import default_dtype
+from fp8mm.torch._ops.gradients import ACTIVATIONS, ARRAYS, activate
 from fp8mm.torch._ops.moe import moe
+
+Activation: TypeAlias = str | Callable[[Tensor], Tensor] | None
+Updates: TypeAlias = Mapping[str, Sequence[tuple[Tensor, Tensor]]]
 
 _MOST_EXPERTS = 1024  # This is the limit of fp8mm.moe.
 
@@ -24,9 +29,12 @@ class Experts(FrozenModule):
     read as floats of type `dtype`, and with `bias` each has a `<name>_bias`.
 
     activation: a name, as in `fp8mm.moe`, or a function from the first product's result to the second's input.
+    fp8_backward: as in `Linear`.
 
     A new module holds zeros, ready for `load_state_dict`.
     """
+
+    fp8_backward = False  # A module that an earlier release pickled has no value of its own.
 
     def __init__(
         self,
@@ -37,10 +45,11 @@ class Experts(FrozenModule):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         *,
-        activation: str | Callable[[Tensor], Tensor] | None = "silu",
+        activation: Activation = "silu",
         gated: bool = True,
         block: Sequence[int] | None = None,
         accumulation: str = "accurate",
+        fp8_backward: bool = False,
     ) -> None:
         check_linear_options(None, accumulation)
         if not callable(activation) and activation not in ACTIVATIONS:
@@ -49,7 +58,7 @@ class Experts(FrozenModule):
         self._float_dtype = dtype or torch.get_default_dtype()
         self.num_experts, self.hidden_size, self.intermediate_size = num_experts, hidden_size, intermediate_size
         self.activation, self.gated, self.accumulation = activation, gated, accumulation
-        self.block = parse_block(block)
+        self.block, self.fp8_backward = parse_block(block), fp8_backward
         self.weight_names = "gate_up_proj" if gated else "up_proj", "down_proj"
         self._fits_moe = gated and not bias and not callable(activation) and num_experts <= _MOST_EXPERTS
         shapes = (intermediate_size * (2 if gated else 1), hidden_size), (hidden_size, intermediate_size)
@@ -68,38 +77,24 @@ class Experts(FrozenModule):
             raise ValueError(f"name is {name!r}; it must be one of {self.weight_names}.")
         return self._quantized(name)
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        """Takes [..., H], [..., top] and [..., top]. An index outside [0, E) adds nothing."""
-        needs_gradient = torch.is_grad_enabled() and any(
-            each is not None and each.requires_grad
-            for each in (hidden_states, top_k_weights, *self._parameters.values())
-        )
-        if self._fits_moe and not needs_gradient:
-            gate_up, down = self.quantized("gate_up_proj"), self.quantized("down_proj")
-            options = {"activation": self.activation, "accumulation": self.accumulation}
-            return moe(hidden_states, gate_up, down, top_k_index, top_k_weights, **options)  # type: ignore[arg-type]
-        ids, slots = top_k_index.flatten().long().sort(stable=True)
-        is_held = (ids >= 0) & (ids < self.num_experts)
-        ids = ids.clamp(0, self.num_experts - 1)
-        ends = torch.searchsorted(ids, torch.arange(self.num_experts, device=ids.device), right=True, out_int32=True)
-        x = hidden_states.reshape(-1, self.hidden_size)[slots // top_k_index.shape[-1]]
-        x = self._multiply(x, self.weight_names[0], ids, ends, needs_gradient)
-        x = self.activation(x) if callable(self.activation) else activate(self.activation, self.gated, x)
-        x = self._multiply(x, "down_proj", ids, ends, needs_gradient)
-        by_slot = x.where(is_held[:, None], 0)[slots.argsort()].view(*top_k_index.shape, self.hidden_size)
-        return (by_slot * top_k_weights[..., None].float()).sum(-2).to(x.dtype)
+    def forward(
+        self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, updates: Updates | None = None
+    ) -> Tensor:
+        """Takes [..., H], [..., top] and [..., top]. An index outside [0, E) adds nothing.
 
-    def _multiply(self, x: Tensor, name: str, ids: Tensor, ends: Tensor, needs_gradient: bool) -> Tensor:
-        """The rows of x are sorted by their experts' `ids`."""
-        data, scale = self.quantized(name)
-        if needs_gradient:  # Only linear has a backward pass. Reading the ends waits for the device.
-            groups = zip(x.tensor_split(ends[:-1].tolist()), data, scale, strict=True)
-            options: dict[str, Any] = {"accumulation": self.accumulation}
-            y = torch.cat([linear(rows, pack(w, s, "e4m3", self.block), **options) for rows, w, s in groups])
-        else:
-            y = grouped_matmul(x, self.quantized(name).mT, offsets=ends, accumulation=self.accumulation)
-        bias = self._parameters[f"{name}_bias"]
-        return y if bias is None else y + bias[ids].to(y.dtype)
+        updates: by a weight's name, pairs of [E, N, r] and [E, r, K] whose products are added to it, as under LoRA.
+        """
+        first, second = (self._quantized(name) for name in self.weight_names)
+        options: dict[str, Any] = {"accumulation": self.accumulation}
+        if self.fp8_backward:
+            options["fp8_backward"] = True
+        if self._fits_moe and not updates:
+            return moe(hidden_states, first, second, top_k_index, top_k_weights, activation=self.activation, **options)
+        stacks = [
+            Stack(weight, self._parameters[f"{name}_bias"], updates.get(name, ()) if updates else ())
+            for name, weight in zip(self.weight_names, (first, second), strict=True)
+        ]
+        return run_mlps(hidden_states, top_k_index, top_k_weights, stacks, self.activation, self.gated, **options)
 
     def extra_repr(self) -> str:
         return (
@@ -114,6 +109,16 @@ class Experts(FrozenModule):
                 entries.pop(f"{name}_scale_inv", None)
                 scales[f"{name}_scale"] = scale
         return scales
+
+
+def run_mlps(
+    x: Tensor, ids: Tensor, shares: Tensor, stacks: Sequence[Stack], activation: Activation, gated: bool, **options: Any
+) -> Tensor:
+    """Runs any form of experts by grouped products."""
+    between = activation if callable(activation) else partial(activate, activation, gated)
+    first, second = stacks
+    result: Tensor = run_stacks(ARRAYS, x, ids, shares, first, between, second, out_dtype=default_dtype(x), **options)
+    return result
 
 
 def may_be_experts(module: nn.Module) -> bool:

@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fp8mm.torch._layers.experts import Experts
+from fp8mm.torch._layers.frozen import FrozenModule
 from fp8mm.torch._layers.linear import Linear
+from fp8mm.torch._layers.training import thaw_experts
 
 _BASE = "base_layer"
 _HOLDS_COPIES = "_fp8mm_holds_copies"
@@ -16,11 +19,15 @@ def reasons_from_adapters(model: nn.Module) -> dict[int, str]:
     """Returns, by their ids, why modules inside peft's wrappers have to stay in float."""
     reasons: dict[int, str] = {}
     for wrapper in filter(_is_adapter, model.modules()):
-        base = wrapper._modules.get(_BASE)
+        base = wrapped_by(wrapper)
         reasons |= {id(each): "it belongs to an adapter" for each in wrapper.modules() if each is not base}
-        if base is not None and "parameter_name" in vars(wrapper):
-            reasons[id(base)] = f"the adapter's {type(wrapper).__name__} replaces its weight"
     return reasons
+
+
+def wrapped_by(module: nn.Module) -> nn.Module | None:
+    """Returns the layer inside one of peft's wrappers, which may be nested."""
+    base = module._modules.get(_BASE) if _is_adapter(module) else None
+    return wrapped_by(base) if base is not None and _is_adapter(base) else base
 
 
 def _is_adapter(module: nn.Module) -> bool:
@@ -29,13 +36,15 @@ def _is_adapter(module: nn.Module) -> bool:
 
 def on_registration(parent: Any, name: str, child: nn.Module) -> None:
     if name == "modules_to_save" and _is_adapter(parent):
-        if any(isinstance(each, Linear) for each in parent.modules()):
+        if any(isinstance(each, FrozenModule) for each in parent.modules()):
             vars(child)[_HOLDS_COPIES] = True
     elif _HOLDS_COPIES in vars(parent):  # peft trains a copy of each of its modules_to_save.
         for layer in child.modules():
             if isinstance(layer, Linear):
                 vars(layer).pop("_was_transposed", None)
                 layer.weight = nn.Parameter(layer.weight.clone(), requires_grad=False)  # type: ignore[misc]
+            elif isinstance(layer, Experts):
+                thaw_experts(layer)
     elif name == _BASE and isinstance(child, Linear) and _is_adapter(parent):
         parent.merge, parent.unmerge = partial(merge, parent), partial(unmerge, parent)
         parent.fan_in_fan_out = False  # A Conv1D's weight is transposed by conversion.

@@ -13,9 +13,15 @@ import torch
 from torch import nn
 
 from fp8mm.torch._layers.frozen import FrozenModule
-from fp8mm.torch._libraries import adapters, data_parallel, pretrained
+from fp8mm.torch._libraries import adapters, data_parallel, parameter_adapters, pretrained
 
-_METHODS = (("transformers.modeling_utils", "PreTrainedModel", "save_pretrained", pretrained.save_pretrained),)
+_METHODS = (
+    ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained", pretrained.save_pretrained),
+    ("peft.tuners.tuners_utils", "BaseTuner", "inject_adapter", parameter_adapters.inject_adapter),
+    ("peft.tuners.lora.layer", "ParamWrapper", "forward", parameter_adapters.forward),
+    ("peft.tuners.lora.layer", "ParamWrapper", "merge", parameter_adapters.merge),
+    ("peft.tuners.lora.layer", "ParamWrapper", "unmerge", parameter_adapters.unmerge),
+)
 
 
 def integrate() -> None:

@@ -98,15 +98,18 @@ class Operator:
         # register_autograd's kernel drops forward-mode tangents, which leaves a derivative of zero.
         _LIBRARY.impl(self.name, self._run_autograd, "Autograd", with_keyset=True)  # type: ignore[no-untyped-call]
 
-    def choose(self, options: Arguments, *operands: Any) -> Callable[..., Any]:
-        """Returns the operator if PyTorch has to see this call, and otherwise the much cheaper plain function."""
-        first = data_of(operands[0])
+    def check(self, options: Arguments, first: Any) -> None:
         if not isinstance(first, Tensor):
             raise TypeError(not_a_tensor(self.names[0], first))
         for name in options:
             if name not in self.options:
                 raise TypeError(f"{name} is not an option in fp8mm.torch, whose {self.name} takes {self.options}.")
-            operands += (options[name],)
+
+    def choose(self, options: Arguments, *operands: Any) -> Callable[..., Any]:
+        """Returns the operator if PyTorch has to see this call, and otherwise the much cheaper plain function."""
+        first = data_of(operands[0])
+        self.check(options, first)
+        operands += tuple(options.values())
         is_plain = not needs_operator(operands) and _BACKWARD_OPTION not in options
         if not (first.is_cuda or first.is_cpu) or not (is_plain or _only_autograd_watches(operands)):
             return self._dispatch

@@ -72,6 +72,7 @@ def moe(
     By default the result has x's type, or autocast's where that is on. `fp8_backward` is as in `linear`.
     """
     if any(isinstance(each, Tensor) and each.itemsize > 1 for each in (gate_up, down)):
+        MOE.check(options, x)
         options["out_dtype"] = result_types(x, out_dtype)[0]
         apart: Tensor = _gradients.run_moe_apart(ARRAYS, x, gate_up, down, expert_ids, expert_weights, **options)
         return apart

@@ -1,0 +1,245 @@
+"""Every gradient of fp8mm.torch's functions, against float64.
+
+Operands are signed powers of two, which any scale along any axis quantizes exactly. Rows and columns differ in
+magnitude, and each row and column of a gradient is held to the bound by itself, so one wrong scale shows.
+"""
+
+import itertools
+
+import pytest
+from support.gradients import EXACT, assert_near, by_experts, exactly_quantized, leaves, powers, routes
+from support.torch_operands import device_fixture, torch  # noqa: F401
+
+from fp8mm.torch import dequantize, grouped_matmul, linear, matmul, moe, quantize
+
+BLOCKS = [None, (128, 128), (1, 128)]
+ENDS = [7, 7, 30, 41]  # One group is empty, and the axis goes on to 45.
+NOISY = 0.12  # This allows for a gradient that was rounded to FP8. A wrong scale is off by a factor of two or more.
+
+
+def check(ours, theirs, inputs, bound=EXACT, wrap=lambda function: function):
+    """Both functions take `inputs`, the second in float64."""
+    inputs, doubles = leaves(inputs), leaves([each.double() for each in inputs])
+    result, expected = wrap(ours)(*inputs), theirs(*doubles)
+    slope = powers(result.device, *result.shape)
+    gradients = torch.autograd.grad(result, inputs, slope.to(result.dtype))
+    references = torch.autograd.grad(expected, doubles, slope.double())
+    for gradient, reference, operand in zip(gradients, references, inputs, strict=True):
+        assert (gradient.shape, gradient.dtype) == (operand.shape, operand.dtype)
+        assert_near(gradient, reference, bound)
+
+
+def compiled(device):
+    return torch.compile(fullgraph=True, dynamic=True, backend="inductor" if device == "cuda" else "aot_eager")
+
+
+def by_groups(a, b, bias=None):
+    parts = [slice(*ends) for ends in itertools.pairwise([0, *ENDS])]
+    bias = torch.zeros((), device=a.device).expand(len(ENDS), b.shape[-1]) if bias is None else bias
+    if b.dim() == 3:
+        return torch.cat([*(a[rows] @ b[g] + bias[g] for g, rows in enumerate(parts)), 0 * a[ENDS[-1] :] @ b[0]])
+    if a.dim() == 2:
+        return torch.stack([a[:, part] @ b[part] + bias[g] for g, part in enumerate(parts)])
+    bias = bias.expand(len(ENDS), -1)[0]
+    return torch.cat(
+        [*(a[g] @ b[:, part] + bias[part] for g, part in enumerate(parts)), 0 * a[0] @ b[:, ENDS[-1] :]], 1
+    )
+
+
+GROUPED = {
+    "M": ((45, 20), (4, 20, 34), (4, 34)),
+    "K": ((20, 45), (45, 34), (4, 34)),
+    "N": ((4, 20, 34), (34, 45), (45,)),
+}
+
+
+@pytest.mark.parametrize("a", [(24,), (9, 24), (2, 1, 9, 24)], ids=str)
+@pytest.mark.parametrize("b", [(24,), (24, 10), (3, 24, 10), (2, 1, 24, 10)], ids=str)
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_matmul_for_vectors_and_batches(device, a, b, is_transposed):
+    a, b = powers(device, *a), powers(device, *b)
+    b = b.mT.contiguous().mT if is_transposed and b.dim() > 1 else b
+    check(matmul, torch.matmul, [a, b])
+    check(lambda a: matmul(a, b), lambda a: a @ b.double(), [a])
+    check(lambda b: matmul(a, b), lambda b: a.double() @ b, [b])
+
+
+@pytest.mark.parametrize("shapes", [((24, 10), (10,)), ((24, 10), (1, 10)), ((3, 24, 10), (3, 10))], ids=str)
+def test_the_bias_and_the_residual_of_matmul(device, shapes):
+    inputs = [powers(device, *shape) for shape in ((2, 3, 9, 24), *shapes, (2, 3, 9, 10))]
+    check(
+        lambda a, b, bias, residual: matmul(a, b, bias=bias, residual=residual),
+        lambda a, b, bias, residual: a @ b + bias.unsqueeze(-2) + residual,
+        inputs,
+    )
+
+
+@pytest.mark.parametrize("fp8_backward", [False, True])
+@pytest.mark.parametrize("block", BLOCKS, ids=str)
+@pytest.mark.parametrize("sizes", [(200, 300), (200, 40)], ids=str)
+def test_an_fp8_operand_on_either_side_is_frozen(device, sizes, block, fp8_backward):
+    weight, dense = exactly_quantized(powers(device, *sizes), block)
+    x, options = powers(device, 9, sizes[1]), {"fp8_backward": fp8_backward}
+    check(lambda x: matmul(x, weight.T, **options), lambda x: x @ dense.T, [x])
+    check(lambda x: matmul(x, weight.data.T, None, weight.scale.T, **options), lambda x: x @ dense.T, [x])
+    if block != (128, 128):
+        check(lambda x: matmul(weight, x.T, **options), lambda x: dense @ x.T, [x])
+
+
+def test_a_trained_weight_under_every_option_of_linear(device):
+    def theirs(x, weight, bias, norm):
+        gate, up = (torch.nn.functional.rms_norm(x, (64,), norm, 0) @ weight.T + bias).chunk(2, -1)
+        return torch.nn.functional.silu(gate) * up
+
+    def ours(x, weight, bias, norm):
+        return linear(x, weight, None, bias, rms_weight=norm, rms_eps=0, activation="silu", gated=True)
+
+    x = powers(device, 2, 40, 64).sign() * powers(device, 2, 40, 1)
+    check(ours, theirs, [x, powers(device, 96, 64) / 8, powers(device, 96), powers(device, 64)], 2 * NOISY)
+    for options in {"amax_limit": 1e4}, {"input_scale": 1.0}:
+        check(lambda x, w, o=options: linear(x, w, **o), lambda x, w: x @ w.T, [x, powers(device, 96, 64)])
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("axis", GROUPED)
+def test_groups_along_each_axis(device, axis, is_compiled):
+    offsets, wrap = torch.tensor(ENDS, device=device), compiled(device) if is_compiled else lambda function: function
+    inputs = [powers(device, *shape) for shape in GROUPED[axis]]
+    check(lambda a, b, bias: grouped_matmul(a, b, offsets=offsets, bias=bias), by_groups, inputs, wrap=wrap)
+
+
+@pytest.mark.parametrize("axis", GROUPED)
+def test_groups_with_one_fp8_operand(device, axis):
+    offsets, (a, b) = torch.tensor(ENDS, device=device), (powers(device, *shape) for shape in GROUPED[axis][:2])
+    check(lambda a: grouped_matmul(a, quantize(b, axis=-2), offsets=offsets), lambda a: by_groups(a, b.double()), [a])
+    check(lambda b: grouped_matmul(quantize(a), b, offsets=offsets), lambda b: by_groups(a.double(), b), [b])
+
+
+def test_groups_along_k_with_a_scale_for_each_group(device):
+    offsets, a, b = torch.tensor(ENDS, device=device), powers(device, 20, 45), powers(device, 45, 34)
+    codes, scale = b.to(torch.float8_e4m3fn), powers(device, 4, 34)
+    check(
+        lambda a: grouped_matmul(a, codes, None, scale, offsets),
+        lambda a: by_groups(a, b.double()) * scale[:, None],
+        [a],
+    )
+
+
+@pytest.mark.parametrize("fp8_backward", [False, True])
+@pytest.mark.parametrize("block", BLOCKS, ids=str)
+def test_frozen_groups(device, block, fp8_backward):
+    offsets, (weight, dense) = torch.tensor(ENDS, device=device), exactly_quantized(powers(device, 4, 150, 135), block)
+    check(
+        lambda a: grouped_matmul(a, weight.mT, offsets=offsets, fp8_backward=fp8_backward),
+        lambda a: by_groups(a, dense.mT),
+        [powers(device, 45, 135)],
+    )
+
+
+def test_more_groups_than_pytorch_takes_at_once(device):
+    weight, dense = exactly_quantized(powers(device, 1030, 8, 16), None)
+    offsets = torch.arange(1, 1031, device=device)
+    check(
+        lambda a: grouped_matmul(a, weight.mT, offsets=offsets),
+        lambda a: (dense @ a[..., None])[..., 0],
+        [powers(device, 1030, 16)],
+    )
+
+
+def test_rows_past_the_last_offset_reach_no_gradient(device):
+    inputs = leaves([powers(device, *shape) for shape in GROUPED["M"]])
+    slope, offsets = powers(device, 45, 34), torch.tensor(ENDS, device=device)
+    inputs[0].data[ENDS[-1] :], slope[ENDS[-1] :] = torch.nan, torch.nan
+    for is_trained in True, False:
+        wanted = inputs if inputs[1].requires_grad_(is_trained).requires_grad else inputs[::2]
+        result = grouped_matmul(*inputs[:2], offsets=offsets, bias=inputs[2], activation="silu")
+        assert all(each.isfinite().all() for each in torch.autograd.grad(result, wanted, slope))
+
+
+def experts(device, block=None):
+    return [exactly_quantized(powers(device, 5, *shape) / 16, block) for shape in ((2 * 136, 144), (144, 136))]
+
+
+@pytest.mark.parametrize("way", ["eager", "compiled", "fp8_backward"])
+@pytest.mark.parametrize("block", BLOCKS[:2], ids=str)
+def test_moe(device, block, way):
+    (gate_up, dense_up), (down, dense_down) = experts(device, block)
+    ids, shares = routes(device, (2, 20), 3, 5)
+    options = {"fp8_backward": True} if way == "fp8_backward" else {}
+    check(
+        lambda x, residual: moe(x, gate_up, down, ids, shares, residual=residual, **options),
+        lambda x, residual: by_experts(x, dense_up, dense_down, ids, shares) + residual,
+        [powers(device, 2, 20, 144), powers(device, 2, 20, 144)],
+        NOISY if options else 0.015 if device == "cuda" else EXACT,
+        compiled(device) if way == "compiled" else lambda function: function,
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_the_weights_of_slots_in_moe(device, dtype):
+    (gate_up, dense_up), (down, dense_down) = experts(device)
+    (ids, shares), x = routes(device, (40,), 8, 5), powers(device, 40, 144)
+    check(
+        lambda x, shares: moe(x, gate_up, tuple(down), ids, shares),
+        lambda x, shares: by_experts(x, dense_up, dense_down, ids, shares),
+        [x.to(dtype), shares],
+        0.03 if device == "cuda" or dtype == torch.bfloat16 else EXACT,
+    )
+
+
+def test_moe_gives_the_same_result_with_a_gradient_and_keeps_nothing_for_each_slot(device):
+    (gate_up, _), (down, _) = experts(device)
+    (ids, shares), x = routes(device, (40,), 3, 5), torch.randn(40, 144, device=device)
+    expected = moe(x, gate_up, down, ids, shares)
+    result = moe(x.requires_grad_(), gate_up, down, ids, shares)
+    assert torch.equal(result, expected)
+    given = {each.data_ptr() for each in (x, *gate_up, *down, ids, shares)}
+    assert {each.data_ptr() for each in result.grad_fn.saved_tensors} == given
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_moe_trains_floating_weights(device, is_compiled):
+    ids, shares = routes(device, (400,), 3, 4)
+    ids[ids == 2] = 0
+    weights = [dequantize(each).float()[:4] for each, _ in experts(device)]
+    check(
+        lambda x, gate_up, down: moe(x, gate_up, down, ids, shares),
+        lambda x, gate_up, down: by_experts(x, gate_up, down, ids, shares),
+        [powers(device, 400, 144), *weights],
+        2 * NOISY,
+        compiled(device) if is_compiled else lambda function: function,
+    )
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_moe_takes_no_tokens(device, is_trained):
+    weights = [dense.float().requires_grad_() if is_trained else each for each, dense in experts(device)]
+    x = torch.zeros(0, 144, device=device, requires_grad=True)
+    moe(x, *weights, *routes(device, (0,), 2, 5)).sum().backward()
+    assert x.grad.shape == x.shape and not any(each.grad.any() for each in weights if is_trained)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("way", ["frozen", "fp8_backward", "trained"])
+def test_a_graph_replays_both_passes_of_moe_under_new_routing(way, dtype):
+    """Capturing fails if anything waits for the device."""
+    weights = [dense.to(dtype).requires_grad_() if way == "trained" else each for each, dense in experts("cuda")]
+    (ids, shares), x = routes("cuda", (60,), 3, 5), torch.randn(60, 144, device="cuda", dtype=dtype)
+    wanted = [x.requires_grad_(), shares.requires_grad_(), *weights[: 2 * (way == "trained")]]
+
+    def step():
+        result = moe(x, *weights, ids, shares, fp8_backward=way == "fp8_backward")
+        return torch.autograd.grad(result.square().sum(), wanted)
+
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+        with torch.cuda.graph(graph, stream=stream):
+            gradients = step()
+        for count in 5, 1, 9:
+            ids.copy_(routes("cuda", (60,), 3, count)[0])
+            graph.replay()
+            assert all(map(torch.equal, gradients, step()))
+    stream.synchronize()
