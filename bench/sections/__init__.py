@@ -29,6 +29,8 @@ SECTIONS = {
     # These come last, since their peers check offsets by device assertions, which would end all GPU work.
     # Importing vLLM's experts also changes Inductor.
     "moe": "moe.layers",
+    "frozen-experts": "trained_experts.frozen",
+    "trained-experts": "trained_experts.trained",
     "grouped": "grouped.grouped",
     "groups-along-k": "ragged_axes.along_k",
     "groups-along-n": "ragged_axes.along_n",

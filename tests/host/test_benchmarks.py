@@ -109,6 +109,8 @@ def bench(monkeypatch):
     top_k.CASES = [search._replace(shape=shape(3, 300, 256)) for search in top_k.CASES[2:3] + top_k.CASES[-3:]]
     shapes.GRAM = [(256, 16, 0), (16, 256, 1)]
     shapes.TRAINING, shapes.FROZEN = [(40, 64, 128), (8, 32, 64)], small[1:2]
+    experts = importlib.import_module("sections.trained_experts")
+    experts.FROZEN = experts.TRAINED = [(shapes.Experts(4, 2, 64, 32), 40)]
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
     monkeypatch.setattr(torch, "_scaled_grouped_mm", scaled_grouped_mm, raising=False)
     monkeypatch.setattr(torch, "_grouped_mm", grouped_mm, raising=False)
