@@ -7,8 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support.child_process import child_environment
+from support.products import assert_equal
 
 import fp8mm
 
