@@ -106,11 +106,15 @@ class Operator:
                 raise TypeError(f"{name} is not an option in fp8mm.torch, whose {self.name} takes {self.options}.")
 
     def choose(self, options: Arguments, *operands: Any) -> Callable[..., Any]:
-        """Returns the operator if PyTorch has to see this call, and otherwise the much cheaper plain function."""
+        """Returns the operator if PyTorch has to see this call, and otherwise the much cheaper plain function.
+
+        It removes from `options` what that function would not take.
+        """
         first = data_of(operands[0])
         self.check(options, first)
         operands += tuple(options.values())
-        is_plain = not needs_operator(operands) and _BACKWARD_OPTION not in options
+        if is_plain := not needs_operator(operands):
+            options.pop(_BACKWARD_OPTION, None)
         if not (first.is_cuda or first.is_cpu) or not (is_plain or _only_autograd_watches(operands)):
             return self._dispatch
         if first.is_cuda and is_capturing():
