@@ -50,6 +50,8 @@ def packed(data: Array, scale: Array, block: Any) -> Quantized[Array]:
 
 def weight_of(data: Array, scale: Array | None, block: Any) -> Any:
     """Returns [..., N, K] as floats, or as a Quantized whose scale has that rank. A bare scale is read by its shape."""
+    if data.ndim == 1:  # A vector is one row.
+        data, scale, block = data[None], None if scale is None else scale.reshape(1, size_of(scale.shape)), None
     if not is_fp8(data):
         return data
     assert scale is not None

@@ -190,7 +190,6 @@ def _first_operand(names: _Names, arrays: Arrays, kept: Arguments) -> Any:
     if "columns" in kept:
         return packed(kept["columns"], kept["column_scales"], None)
     data, scale = kept[names.a], kept.get(names.scale_a)
-    data = data[None] if data.ndim == 1 else data
     if _grouped_axis(kept) == "K" and is_fp8(data):
         return _dequantize_groups(arrays, kept["offsets"], data, scale)
     operand = weight_of(data, scale, kept.get(f"{names.a}_block"))
@@ -203,7 +202,9 @@ def _second_operand(names: _Names, arrays: Arrays, kept: Arguments) -> Any:
     if names is _LINEAR:
         is_row = scale is not None and block is None and tuple(scale.shape) == (1, data.shape[0])
         return weight_of(data, scale.T if is_row and scale is not None else scale, block)
-    data = data[None] if data.ndim == 1 else data.mT
+    if data.ndim == 1:
+        return weight_of(data, scale, None)
+    data = data.mT
     if _grouped_axis(kept) == "K" and is_fp8(data):
         return _dequantize_groups(arrays, kept["offsets"], data, scale)
     scale = scale.mT if scale is not None and scale.ndim == data.ndim else scale

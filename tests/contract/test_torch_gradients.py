@@ -5,12 +5,13 @@ magnitude, and each row and column of a gradient is held to the bound by itself,
 """
 
 import itertools
+from functools import partial
 
 import pytest
 from support.gradients import EXACT, assert_near, by_experts, exactly_quantized, leaves, powers, routes
 from support.torch_operands import device_fixture, torch  # noqa: F401
 
-from fp8mm.torch import dequantize, grouped_matmul, linear, matmul, moe, quantize
+from fp8mm.torch import Experts, dequantize, grouped_matmul, linear, matmul, moe, quantize
 
 BLOCKS = [None, (128, 128), (1, 128)]
 ENDS = [7, 7, 30, 41]  # One group is empty, and the axis goes on to 45.
@@ -84,6 +85,10 @@ def test_an_fp8_operand_on_either_side_is_frozen(device, sizes, block, fp8_backw
     check(lambda x: matmul(x, weight.data.T, None, weight.scale.T, **options), lambda x: x @ dense.T, [x])
     if block != (128, 128):
         check(lambda x: matmul(weight, x.T, **options), lambda x: dense @ x.T, [x])
+        check(lambda x: linear(weight, x, **options), lambda x: dense @ x.T, [x])
+        check(lambda x: matmul(weight[0], x.T, **options), lambda x: dense[0] @ x.T, [x])
+    if block is None:
+        check(lambda x: matmul(x, weight[0], **options), lambda x: x @ dense[0], [x])
 
 
 def test_a_trained_weight_under_every_option_of_linear(device):
@@ -221,15 +226,25 @@ def test_moe_takes_no_tokens(device, is_trained):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("way", ["frozen", "fp8_backward", "trained"])
+@pytest.mark.parametrize("way", ["frozen", "fp8_backward", "trained", "adapted"])
 def test_a_graph_replays_both_passes_of_moe_under_new_routing(way, dtype):
     """Capturing fails if anything waits for the device."""
     weights = [dense.to(dtype).requires_grad_() if way == "trained" else each for each, dense in experts("cuda")]
     (ids, shares), x = routes("cuda", (60,), 3, 5), torch.randn(60, 144, device="cuda", dtype=dtype)
     wanted = [x.requires_grad_(), shares.requires_grad_(), *weights[: 2 * (way == "trained")]]
 
+    run = partial(moe, x, *weights, ids, shares, fp8_backward=way == "fp8_backward")
+    if way == "adapted":
+        module, factors = (
+            Experts(5, 144, 136, True, "cuda", dtype),
+            leaves(powers("cuda", 5, *s) for s in ((144, 4), (4, 136))),
+        )
+        module.gate_up_proj, module.down_proj = map(dequantize, weights)
+        run = partial(module, x, ids, shares, {"down_proj": [factors]})
+        wanted += [*module.requires_grad_().parameters(), *factors]
+
     def step():
-        result = moe(x, *weights, ids, shares, fp8_backward=way == "fp8_backward")
+        result = run()
         return torch.autograd.grad(result.square().sum(), wanted)
 
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()

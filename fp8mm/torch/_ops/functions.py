@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fp8mm._ops.quantized import Quantized, pack
-from fp8mm.torch._ops.dispatch import FP8_TYPES, data_of
+from fp8mm.torch._ops.dispatch import FP8_TYPES, data_of, needs_operator
 from fp8mm.torch._ops.operators import DEQUANTIZE, LINEAR, MATMUL, QUANTIZE
 
 _Operand: TypeAlias = Tensor | Quantized[Tensor]
@@ -56,7 +56,7 @@ def multiply(
 
 
 def linear(
-    x: Tensor,
+    x: _Operand,
     weight: _Operand,
     weight_scale: _Scale = None,
     bias: Tensor | None = None,
@@ -75,6 +75,13 @@ def linear(
     """
     if fp8_backward and torch.is_grad_enabled():
         options["fp8_backward"] = True
+    if isinstance(x, Quantized) and needs_operator((x, weight, bias, *options.values())):
+        if any(each is not None for each in (weight_scale, input_scale, amax_limit)) or len(weight.shape) != 2:
+            raise TypeError(
+                "Beside a Quantized x, pass a matrix as weight, and no weight_scale, input_scale or amax_limit."
+            )
+        # Only matmul's operator has a place for the scale and the block of a first operand.
+        return matmul(x, weight.T, bias=bias, out_dtype=out_dtype, accumulation=accumulation, **options)
     run = LINEAR.choose(options, x, weight, weight_scale, bias, input_scale)
     dtype, written = result_types(x, out_dtype)
     result: Tensor = run(
