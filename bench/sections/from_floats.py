@@ -105,7 +105,7 @@ def _quantizing(quantizer: Quantizer, inputs: Callable[[int], torch.Tensor]) -> 
     return Entrant(lambda i: quantizer(inputs(i)), inputs(0).float(), E4M3_TOLERANCE, _dequantized)
 
 
-def _dequantized(pair: Quantized) -> torch.Tensor:
+def _dequantized(pair: Iterable[torch.Tensor]) -> torch.Tensor:
     data, scale = pair
     return data.float() * scale
 
