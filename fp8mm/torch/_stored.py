@@ -4,8 +4,9 @@ import sys
 from types import ModuleType
 
 from fp8mm.torch._convert import fusion, recognize, report
+from fp8mm.torch._formats import configurations
 from fp8mm.torch._layers import experts, left_in_float, linear, shared_input, training
-from fp8mm.torch._libraries import adapters, pretrained
+from fp8mm.torch._libraries import adapters
 
 _OLD_PATHS: dict[str, dict[str, object]] = {
     "_adapters": {"_merge": adapters.merge, "_unmerge": adapters.unmerge},
@@ -15,7 +16,7 @@ _OLD_PATHS: dict[str, dict[str, object]] = {
     "_experts": {"Experts": experts.Experts},
     "_fusion": {"_GatedMlp": fusion._GatedMlp, "_SharedInputs": fusion._SharedInputs, "_new_fused": fusion._new_fused},
     "_linear": {"Linear": linear.Linear, "_forward": linear._forward},
-    "_pretrained": {"_Description": pretrained._Description},
+    "_pretrained": {"_Description": configurations.Description},
     "_recognize": {"GatedForm": recognize.GatedForm},
     "_report": {"Conversion": report.Conversion, "FloatMatrix": report.FloatMatrix},
     "_shared_input": {"SharedInput": shared_input.SharedInput},

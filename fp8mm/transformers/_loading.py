@@ -9,11 +9,12 @@ from typing import Any
 
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+from transformers.integrations.peft import maybe_load_adapters
 from transformers.utils import cached_file
 
 from fp8mm._ops.options import check_linear_options
+from fp8mm.torch._formats.configurations import WIDENED_KEY, Format, read_format
 from fp8mm.torch._layers.frozen import parse_block
-from fp8mm.transformers._formats import Format, read_format
 from fp8mm.transformers._quantizer import Options
 
 _HUB_ARGUMENTS = "cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token"
@@ -26,6 +27,7 @@ def from_pretrained(
     model_class: Any = AutoModelForCausalLM,
     *,
     skip: str | Iterable[str] | Callable[[str, nn.Module], bool] | None = None,
+    scope: str = "all",
     block: Sequence[int] | None = None,
     accumulation: str = "accurate",
     fp8_backward: bool = False,
@@ -35,26 +37,39 @@ def from_pretrained(
 
     skip: the layers to leave in floats, as in `fp8mm.torch.convert`. By default these are the ones that an FP8
         checkpoint holds in floats, or else "lm_head".
-    block: (128, 128) or (1, 128), which gives an unquantized checkpoint block scales.
-    accumulation, fp8_backward: as in `fp8mm.torch.convert`.
+    block: (128, 128) or (1, 128), for the weights that are quantized on the way: those of an unquantized checkpoint,
+        and FP8 ones whose scales no kernel takes, which otherwise become floats.
+    scope, accumulation, fp8_backward: as in `fp8mm.torch.convert`.
     kwargs: the arguments of `model_class.from_pretrained`, such as `device_map` and `dtype`.
     """
+    if scope not in ("linear", "all"):
+        raise ValueError(f"scope is {scope!r}; it must be 'linear' or 'all'.")
     check_linear_options(None, accumulation)
     block = parse_block(block)
     for name in _REFUSED_ARGUMENTS:
         if kwargs.pop(name, None) is not None:
             raise TypeError(f"fp8mm.transformers.from_pretrained does not take {name}. Leave it out.")
     hub = {name: kwargs.pop(name) for name in _HUB_ARGUMENTS if name in kwargs}
-    config, kwargs = _read_config(name_or_folder, model_class, hub, kwargs)
-    format = _take_format(name_or_folder, config, hub)
-    if format is not None and block is not None:
-        raise ValueError(f"block is {block}, but this {format.method} checkpoint has its scales already. Leave it out.")
+    # A folder with a peft adapter names the model that it belongs to.
+    base = maybe_load_adapters(name_or_folder, dict(hub), **kwargs.get("adapter_kwargs") or {})[1]
+    config, kwargs = _read_config(base, model_class, hub, kwargs)
+    format, widened = _take_format(base, config, hub), vars(config).pop(WIDENED_KEY, {})
+    if format is None and block is not None:
+        widened = {}
     if skip is None:
-        skip = ("lm_head",) if format is None else ()
+        skip = () if format or widened else ("lm_head",)
     elif isinstance(skip, Iterable) and not isinstance(skip, str):
         skip = tuple(skip)  # transformers copies the options, which a generator does not allow.
     for_layers = {"accumulation": accumulation, "fp8_backward": fp8_backward}
-    options = Options(format, skip, block, for_layers, kwargs.get("key_mapping"))
+    options = Options(
+        format=format,
+        widened=widened,
+        skip=skip,
+        scope=scope,
+        block=block,
+        for_layers=for_layers,
+        key_mapping=kwargs.get("key_mapping"),
+    )
     # FP8 weights are buffers, which accelerate would otherwise keep on the GPU whatever the device_map says.
     kwargs.setdefault("offload_buffers", True)
     return model_class.from_pretrained(name_or_folder, config=config, quantization_config=options, **hub, **kwargs)
@@ -83,4 +98,4 @@ def _take_format(name_or_folder: str | os.PathLike[str], config: Any, hub: dict[
         file = cached_file(name_or_folder, "hf_quant_config.json", **hub)
     except OSError:  # Only ModelOpt writes this file. FP8 weights that nothing describes are refused later.
         return None
-    return read_format(json.loads(Path(file).read_text(encoding="utf-8")))
+    return read_format(json.loads(Path(file).read_bytes()))

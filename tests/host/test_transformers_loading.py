@@ -1,4 +1,4 @@
-"""fp8mm.transformers.from_pretrained, on each format of checkpoint and on what it must refuse."""
+"""fp8mm.transformers.from_pretrained, on each format of checkpoint."""
 
 import json
 import re
@@ -12,57 +12,50 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers", minversion="5.17")
 
 from safetensors.torch import load_file  # noqa: E402
+from support.architectures import shrunk_model  # noqa: E402
 from support.checkpoints import (  # noqa: E402
+    BLOCKS,
+    FBGEMM,
+    FP8,
+    QUERY,
+    ROWS,
+    STATIC,
     TOKENS,
+    UP,
+    WHOLE,
+    assert_holds_exactly,
+    compressed,
     distance,
     edit,
     float_weights,
     fp8_modules,
+    inverse,
     logits,
+    modelopt,
+    per_element,
+    plain,
     small_model,
+    static,
+    vision_language_model,
     write_fp8,
     write_with_compressed_tensors,
 )
 
-from fp8mm.torch import Experts, Linear, convert  # noqa: E402
+from fp8mm.torch import Experts, Linear, convert, dequantize, quantize  # noqa: E402
 from fp8mm.transformers import _quantizer, from_pretrained  # noqa: E402
-
-BLOCKS, ROWS, WHOLE = (128, 128), (1, None), (None, None)
-FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [128, 128]}
-FBGEMM = {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}
-STATIC = torch.tensor(2.0**-5)
-QUERY, UP = "model.layers.0.self_attn.q_proj", "model.layers.0.mlp.up_proj"
-
-
-def modelopt(algorithm):
-    return {"quant_method": "modelopt", "quant_algo": algorithm}
-
-
-def compressed(**weights):
-    scheme = {"type": "float", "num_bits": 8, "strategy": "channel"} | weights
-    return {"quant_method": "compressed-tensors", "config_groups": {"g": {"targets": ["Linear"], "weights": scheme}}}
-
-
-def inverse(grid):
-    return {"weight_scale_inv": grid}
-
-
-def plain(grid):
-    return {"weight_scale": grid}
-
-
-def static(grid):
-    return {"weight_scale": grid.view(()), "input_scale": STATIC.clone()}
-
 
 LAYOUTS = {
     "fp8 blocks": (FP8, BLOCKS, inverse),
     "fp8 bfloat16 blocks": (FP8, BLOCKS, lambda grid: inverse(grid.bfloat16())),
     "fp8 ue8m0": (FP8 | {"scale_fmt": "ue8m0"}, BLOCKS, lambda grid: inverse(grid.to(torch.float8_e8m0fnu))),
     "fp8 ue8m0 bytes": (FP8 | {"scale_fmt": "ue8m0"}, BLOCKS, lambda grid: inverse((grid.log2() + 127).byte())),
+    "fp8 of MiniMax": (FP8 | {"fmt": "float8_e4m3fn"}, BLOCKS, inverse),
     "fp8 static": ({"quant_method": "fp8", "activation_scheme": "static"}, WHOLE, static),
     "compressed rows": (compressed(), ROWS, plain),
     "compressed groups": (compressed(strategy="group", group_size=128), (1, 128), plain),
+    "compressed preset": (compressed() | {"config_groups": {"FP8_DYNAMIC": ["Linear"]}}, ROWS, plain),
+    "compressed inferred groups": (compressed(type="FLOAT", strategy=None, group_size=128), (1, 128), plain),
+    "modelopt in lower case": (modelopt("fp8_pb_wo"), BLOCKS, plain),
     "fbgemm": (FBGEMM, ROWS, plain),
     "modelopt static": (modelopt("FP8"), WHOLE, static),
     "modelopt rows": (modelopt("FP8_PER_CHANNEL_PER_TOKEN"), ROWS, lambda grid: plain(grid[:, 0])),
@@ -70,14 +63,11 @@ LAYOUTS = {
 }
 
 
-def assert_holds_exactly(model, exact):
-    torch.testing.assert_close(float_weights(model), exact.state_dict(), rtol=0, atol=0)
-    assert distance(logits(model), logits(exact)) < 0.1
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_layout_loads_without_changing_a_weight(tmp_path, layout):
     settings, block, store = LAYOUTS[layout]
+    if "compressed" in layout:
+        pytest.importorskip("compressed_tensors")
     # Both sides of the weights end in a partial block.
     model = small_model("qwen3_moe", hidden_size=192, head_dim=80)
     exact = write_fp8(model, tmp_path, settings, block, store, powers_of_two="ue8m0" in layout)
@@ -154,6 +144,112 @@ def test_experts_may_have_their_scales_in_one_stack(tmp_path):
     assert_holds_exactly(from_pretrained(tmp_path), exact)
 
 
+@pytest.mark.parametrize(
+    ("settings", "block", "kept"),
+    [
+        (FP8 | {"weight_block_size": [256, 128]}, (256, 128), BLOCKS),
+        (FP8 | {"weight_block_size": [64, 64]}, (64, 64), None),
+        ({"quant_method": "mxfp8", "weight_block_size": [1, 32]}, (1, 32), None),
+    ],
+)
+def test_other_blocks_load_exactly_or_are_quantized_again_on_request(tmp_path, recwarn, settings, block, kept):
+    exact = write_fp8(small_model("mixtral"), tmp_path, settings, block, inverse)
+    model = from_pretrained(tmp_path)
+    assert_holds_exactly(model, exact)
+    assert [module.block for module in fp8_modules(model).values()] == ([kept] * 5 if kept else [])
+    assert any("no kernel takes" in str(each.message) for each in recwarn) == (kept is None)
+    if kept is None:
+        convert(exact, scope="all", block=BLOCKS)
+        assert torch.equal(logits(from_pretrained(tmp_path, block=BLOCKS)), logits(exact))
+
+
+@pytest.mark.parametrize("model_type", ["granitemoe", "gpt_oss", "llama4_text"])
+def test_experts_load_one_by_one_as_llm_compressor_writes_them(tmp_path, model_type):
+    pytest.importorskip("compressed_tensors")
+    exact = small_model(model_type)
+    name, experts = next(pair for pair in exact.named_modules() if pair[0].endswith("experts"))
+    stored = {key: each for key, each in exact.state_dict().items() if not key.startswith(name)}
+    for stack, tensor in experts.state_dict().items():
+        tensor = tensor.mT if tensor.dim() == 3 and model_type != "granitemoe" else tensor
+        halves = (tensor[:, ::2], tensor[:, 1::2]) if model_type == "gpt_oss" else tensor.chunk(2, 1)
+        for layer, parts in (
+            zip(["gate_proj", "up_proj"], halves, strict=True) if "gate" in stack else [("down_proj", tensor)]
+        ):
+            for index, part in enumerate(parts):
+                key = f"{name}.{index}.{layer}.{'bias' if 'bias' in stack else 'weight'}"
+                stored[key] = part
+                if part.dim() == 2:
+                    stored[key], stored[f"{key}_scale"] = quantized = quantize(part)
+                    part.copy_(dequantize(quantized))
+    exact.save_pretrained(tmp_path)
+    edit(tmp_path, lambda tensors: (tensors.clear(), tensors.update(stored)), quantization_config=compressed())
+    model = from_pretrained(tmp_path)
+    assert fp8_modules(model) and all(each.startswith(name) for each in fp8_modules(model))
+    assert distance(logits(model), logits(exact)) < 0.1
+    model.save_pretrained(tmp_path / "again")
+    assert torch.equal(logits(from_pretrained(tmp_path / "again")), logits(model))
+    assert distance(logits(type(exact).from_pretrained(tmp_path / "again")), logits(exact)) < 0.1
+    if model_type != "llama4_text":
+        assert_holds_exactly(model, exact)
+
+
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_experts_that_are_stored_transposed_load_and_save(tmp_path, is_quantized):
+    exact = vision_language_model()
+    exact.save_pretrained(tmp_path)
+
+    def transpose(tensors):
+        for key in [key for key in tensors if ".experts." in key]:
+            tensors[key] = tensors[key].mT
+            if is_quantized:
+                codes, scale = quantize(tensors[key], block=BLOCKS)
+                tensors[key], tensors[f"{key}_scale_inv"] = (codes.float() / 4).to(codes.dtype), 4 * scale
+                exact.get_parameter(key).data = (tensors[key].float() * per_element(4 * scale, codes.shape, BLOCKS)).mT
+
+    edit(tmp_path, transpose, **({"quantization_config": FP8} if is_quantized else {}))
+    model = from_pretrained(tmp_path, type(exact))
+    assert isinstance(model.model.language_model.layers[0].mlp.experts, Experts)
+    if is_quantized:
+        assert_holds_exactly(model, exact)
+    else:
+        convert(exact, scope="all")
+        assert torch.equal(logits(model), logits(exact))
+    model.save_pretrained(tmp_path / "again")
+    torch.testing.assert_close(
+        float_weights(from_pretrained(tmp_path / "again", type(exact))), float_weights(model), rtol=0, atol=0
+    )
+    assert distance(logits(type(exact).from_pretrained(tmp_path / "again")), logits(model)) < 0.1
+
+
+@pytest.mark.parametrize(("model_type", "task"), [("nomic_bert", "MaskedLM"), ("sarvam_moe", "CausalLM")])
+def test_layers_that_transformers_splits_load_and_save(tmp_path, model_type, task):
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {model_type}")
+    auto, fused = getattr(transformers, f"AutoModelFor{task}"), re.compile(r"(Wqkv|query_key_value)\.weight$")
+    exact = write_fp8(shrunk_model(model_type), tmp_path, FP8, BLOCKS, inverse, fused)
+    model = from_pretrained(tmp_path, auto)
+    assert {name.rpartition(".")[2] for name in fp8_modules(model)} == {"q_proj", "k_proj", "v_proj"}
+    model.save_pretrained(tmp_path / "again")
+    again = from_pretrained(tmp_path / "again", auto)
+    assert fp8_modules(again).keys() == fp8_modules(model).keys()
+    for each in model, again, auto.from_pretrained(tmp_path / "again"):
+        torch.testing.assert_close(float_weights(each), exact.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("holds_model", [False, True])
+def test_a_folder_with_an_adapter_loads(tmp_path, holds_model):
+    peft = pytest.importorskip("peft")
+    exact = write_fp8(small_model("llama"), tmp_path, FP8, BLOCKS, inverse)
+    without, folder = logits(exact), tmp_path if holds_model else tmp_path / "adapter"
+    adapted = peft.get_peft_model(exact, peft.LoraConfig(target_modules=["v_proj", "up_proj"], init_lora_weights=False))
+    adapted.save_pretrained(folder)
+    model = from_pretrained(folder)
+    assert len(fp8_modules(model)) == 7
+    assert distance(logits(model), logits(adapted)) < 0.1 < 0.3 < distance(without, logits(adapted))
+    model.save_pretrained(tmp_path / "again")
+    assert torch.equal(logits(from_pretrained(tmp_path / "again")), logits(model))
+
+
 def test_a_fused_layer_may_have_a_scale_for_each_part(tmp_path):
     exact = write_fp8(small_model("phi3"), tmp_path, {"quant_method": "fp8"}, WHOLE, static)
     parts = {"self_attn.qkv_proj": [256, 128, 128], "mlp.gate_up_proj": [384, 384]}
@@ -186,27 +282,25 @@ def test_modelopt_may_describe_itself_in_a_file_of_its_own(tmp_path):
 
 @pytest.mark.parametrize(
     ("model_type", "options", "left"),
-    [
-        ("llama", {"skip": "up_proj"}, UP),
-        ("mamba", {}, "backbone.layers.0.mixer.dt_proj"),  # The model reads this layer's weight.
-    ],
+    [("llama", {"skip": "up_proj"}, UP), ("mixtral", {"scope": "linear"}, "model.layers.0.mlp.experts")],
 )
 def test_an_fp8_weight_of_a_layer_that_stays_in_floats_is_scaled(tmp_path, model_type, options, left):
     exact = write_fp8(small_model(model_type), tmp_path, FP8, BLOCKS, inverse)
     with pytest.warns(UserWarning, match="FP8 weights are loaded as floats"):
         model = from_pretrained(tmp_path, **options)
-    assert type(model.get_submodule(left)) is torch.nn.Linear
+    assert fp8_modules(model) and left not in fp8_modules(model)
     torch.testing.assert_close(float_weights(model), exact.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("block", [None, BLOCKS])
-@pytest.mark.parametrize("model_type", ["qwen2", "mixtral", "gpt_oss", "gpt2"])
-def test_an_unquantized_checkpoint_loads_as_if_it_were_converted(tmp_path, model_type, block):
+@pytest.mark.parametrize(("scope", "block"), [("all", None), ("all", BLOCKS), ("linear", None)])
+@pytest.mark.parametrize("model_type", ["qwen2", "mixtral", "gpt_oss", "gpt2", "mamba"])
+def test_an_unquantized_checkpoint_loads_as_if_it_were_converted(tmp_path, model_type, scope, block):
     small_model(model_type).save_pretrained(tmp_path, max_shard_size="1MB")
     expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
-    converted = convert(expected, scope="all", block=block).converted
-    model = from_pretrained(tmp_path, block=block, dtype=torch.bfloat16)
-    assert list(fp8_modules(model)) == converted != []
+    converted = convert(expected, scope=scope, block=block).converted
+    model = from_pretrained(tmp_path, scope=scope, block=block, dtype=torch.bfloat16)
+    assert list(fp8_modules(model)) == converted
+    assert converted or (model_type, scope) == ("gpt2", "linear")
     assert torch.equal(logits(model), logits(expected))
     assert not any(weight.requires_grad for module in fp8_modules(model).values() for weight in module.parameters())
 
@@ -215,7 +309,7 @@ def test_loaded_layers_that_share_an_input_share_a_weight(tmp_path):
     write_fp8(small_model("llama"), tmp_path, FP8, BLOCKS, inverse)
     layer = from_pretrained(tmp_path).model.layers[0]
     for first, second in (layer.mlp.gate_proj, layer.mlp.up_proj), (layer.self_attn.q_proj, layer.self_attn.k_proj):
-        assert second.weight.data_ptr() == first.weight.data_ptr() + first.weight.nbytes
+        assert second.quantized.data.data_ptr() == first.quantized.data.data_ptr() + first.quantized.data.nbytes
 
 
 @pytest.mark.parametrize("device_map", [None, "cpu"])
@@ -325,6 +419,14 @@ def test_the_arguments_of_transformers_are_honoured(tmp_path):
     assert config.quantization_config == FP8
 
 
+def test_what_version_0_2_saved_loads_with_the_same_results_and_without_compressed_tensors(monkeypatch):
+    monkeypatch.setitem(sys.modules, "compressed_tensors.quantization", None)
+    folder = Path(__file__).resolve().parents[1] / "compatibility" / "released" / "0.2"
+    expected = load_file(folder / "expected.safetensors")
+    with torch.no_grad():
+        torch.testing.assert_close(from_pretrained(folder / "pretrained")(expected["ids"]).logits, expected["logits"])
+
+
 def test_a_pickled_checkpoint_loads(tmp_path):
     exact = write_fp8(small_model("llama"), tmp_path, FBGEMM, ROWS, plain)
     torch.save(load_file(tmp_path / "model.safetensors"), tmp_path / "pytorch_model.bin")
@@ -362,80 +464,6 @@ def test_a_device_map_puts_the_layers_on_the_gpu(tmp_path, is_quantized, offload
     assert all(buffer.is_cuda for buffer in model.model.layers[0].buffers())
     assert all(buffer.is_cuda == (offloaded == 0) for buffer in model.model.layers[1].buffers())
     assert distance(logits(model), logits(exact)) < 0.2
-
-
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"quant_method": "awq"}, "quant_method is 'awq'"),
-        (FP8 | {"weight_block_size": [64, 64]}, "weight_block_size is [64, 64]"),
-        (FP8 | {"fmt": "e5m2"}, "fmt is 'e5m2'"),
-        (modelopt("NVFP4"), "quant_algo is 'NVFP4'"),
-        (compressed(type="int", num_bits=4), "g.weights type is 'int4'"),
-        (compressed(symmetric=False), "symmetric is False"),
-        (compressed(strategy="group", group_size=32), "group_size is 32"),
-        (compressed(strategy="block", block_structure=[32, 32]), "block_structure is [32, 32]"),
-        (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "'sparse-24-bitmask'"),
-        (compressed() | {"transform_config": {"config_groups": {}}}, "transform_config"),
-        (FP8, "quant_method is 'fp8', but it holds no FP8 weight"),
-    ],
-)
-def test_other_formats_are_refused_by_name(tmp_path, settings, message):
-    small_model("llama").save_pretrained(tmp_path)
-    edit(tmp_path, quantization_config=settings)
-    with pytest.raises(ValueError, match=re.escape(message)):
-        from_pretrained(tmp_path)
-
-
-EXPERT = "model.layers.0.mlp.experts.1.up_proj"
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({f"{QUERY}.weight_scale": None}, "q_proj.weight is FP8, but the checkpoint has neither"),
-        ({f"{QUERY}.weight_scale": torch.ones(4, 4)}, "q_proj.weight_scale has shape (4, 4)"),
-        ({f"{QUERY}.weight_scale": torch.tensor(torch.nan)}, "q_proj.weight_scale is not finite"),
-        ({f"{QUERY}.weight_scale": torch.arange(256.0)[None]}, "has a scale for each column"),
-        ({f"{QUERY}.weight_zero_point": torch.ones(1)}, "q_proj.weight_zero_point is not zero"),
-        ({f"{QUERY}.input_scale": torch.zeros(1)}, "q_proj.input_scale is 0.0"),
-        ({f"{QUERY}.weight": torch.ones(256, 256).to(torch.float8_e5m2)}, "q_proj.weight has dtype F8_E5M2"),
-        ({f"{QUERY}.weight": torch.ones(256, 256, dtype=torch.uint8)}, "q_proj.weight has a scale, but is not FP8"),
-        ({f"{QUERY}.weight": torch.ones(256, 200).to(torch.float8_e4m3fn)}, "q_proj.weight does not have the size"),
-        ({f"{EXPERT}.weight": torch.ones(128, 256), f"{EXPERT}.weight_scale": None}, "all must be alike"),
-    ],
-)
-def test_tensors_that_would_load_wrongly_are_refused_by_name(tmp_path, changes, message):
-    write_fp8(small_model("qwen3_moe", num_experts=2), tmp_path, compressed(), ROWS, plain)
-
-    def change(tensors):
-        tensors.update(changes)
-        for key in [key for key, value in changes.items() if value is None]:
-            del tensors[key]
-
-    edit(tmp_path, change)
-    with pytest.raises(ValueError, match=re.escape(message)):
-        from_pretrained(tmp_path)
-
-
-def test_experts_under_names_that_the_model_does_not_know_are_refused(tmp_path):
-    write_fp8(small_model("qwen3_moe"), tmp_path, FP8, BLOCKS, inverse)
-
-    def rename(tensors):
-        for key in list(tensors):
-            tensors[key.replace("down_proj", "fc2")] = tensors.pop(key)
-
-    edit(tmp_path, rename)
-    with pytest.raises(ValueError, match=r"experts\.0\.fc2\.weight where the model has .*experts\.down_proj"):
-        from_pretrained(tmp_path)
-
-
-def test_arguments_that_cannot_be_honoured_are_refused(tmp_path):
-    write_fp8(small_model("llama"), tmp_path, FBGEMM, ROWS, plain)
-    with pytest.raises(ValueError, match="has its scales already"):
-        from_pretrained(tmp_path, block=BLOCKS)
-    with pytest.raises(TypeError, match="does not take quantization_config"):
-        from_pretrained(tmp_path, quantization_config=FP8)
 
 
 def test_the_example_answers_with_a_pretrained_model(tmp_path, monkeypatch, capsys):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pathlib
 
 import pytest
 
@@ -12,12 +13,17 @@ pytest.importorskip("compressed_tensors")
 from safetensors.torch import load_file  # noqa: E402
 from support.architectures import error_of, logits_of, shrunk_model  # noqa: E402
 from support.checkpoints import (  # noqa: E402
+    FBGEMM,
+    ROWS,
     TOKENS,
     distance,
+    edit,
     float_weights,
     fp8_modules,
     logits,
+    plain,
     small_model,
+    write_fp8,
     write_with_compressed_tensors,
 )
 
@@ -41,7 +47,8 @@ def input_scaling(model):
 
 
 def assert_fp8mm_loads(folder, model):
-    again = from_pretrained(folder)
+    again, report = from_pretrained(folder, type(model), output_loading_info=True)
+    assert not any(report.values())
     assert input_scaling(again) == input_scaling(model)
     torch.testing.assert_close(float_weights(again), float_weights(model), rtol=0, atol=0)
     assert distance(logits(again), logits(model)) < 0.01  # A loaded model is fused, which rounds less often.
@@ -62,7 +69,7 @@ def test_both_loaders_read_a_saved_model(tmp_path, model_type, block, is_loaded)
     model.save_pretrained(tmp_path)
     settings = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
     assert settings["quant_method"] == "compressed-tensors"
-    assert settings["ignore"] == ["model.layers.0.self_attn.o_proj", "layers.0.self_attn.o_proj", "lm_head"]
+    assert {"model.layers.0.self_attn.o_proj", "layers.0.self_attn.o_proj", "lm_head"} <= {*settings["ignore"]}
     assert_plain_transformers_loads(tmp_path, model)
     assert_fp8mm_loads(tmp_path, model)
 
@@ -103,20 +110,134 @@ def test_a_limit_on_the_inputs_is_kept(tmp_path):
     model = small_model("llama")
     convert(model, ("lm_head", "mlp"), amax_limit=3.0)
     model.save_pretrained(tmp_path / "one")
-    assert not any(key.endswith("_ub") for key in load_file(tmp_path / "one" / "model.safetensors"))
+    convert(other := small_model("llama"), ("lm_head", "mlp"))
+    other.load_state_dict(load_file(tmp_path / "one" / "model.safetensors"))
+    assert input_scaling(other) == input_scaling(model)
     assert_fp8mm_loads(tmp_path / "one", model)
     convert(model)
     model.save_pretrained(tmp_path / "two")
     assert_fp8mm_loads(tmp_path / "two", model)
 
 
-@pytest.mark.parametrize("model_type", ["gpt2", "gpt_oss", "llama4_text"])
-def test_layers_that_the_format_cannot_hold_are_saved_as_floats(tmp_path, model_type):
-    model = small_model(model_type)
-    convert(model, scope="all")
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [(torch.float32, {"amax_limit": 3.0}), (torch.bfloat16, {"block": (128, 128)}), (torch.float16, {})],
+    ids=str,
+)
+@pytest.mark.parametrize("model_type", ["gpt2", "gpt_oss", "granitemoe", "llama4_text"])
+def test_layers_that_the_format_cannot_hold_come_back_from_floats(tmp_path, model_type, dtype, options):
+    (model := small_model(model_type)).save_pretrained(tmp_path)
+    model = type(model).from_pretrained(tmp_path, dtype=dtype)
+    convert(model, lambda name, _layer: name.endswith(("lm_head", "o_proj", "c_fc")), scope="all", **options)
     model.save_pretrained(tmp_path)
-    assert distance(logits(type(model).from_pretrained(tmp_path)), logits(model)) < 0.08
-    assert distance(logits(from_pretrained(tmp_path)), logits(model)) < 0.08
+    theirs, report = type(model).from_pretrained(tmp_path, output_loading_info=True)
+    assert "amax_limit" in options or not any(report.values())
+    assert "amax_limit" in options or distance(logits(theirs), logits(model)) < 0.1
+    assert_fp8mm_loads(tmp_path, model)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "mixtral", "gpt_oss", "granitemoe"])
+@pytest.mark.parametrize("second_block", [None, (128, 128)])
+def test_the_configuration_describes_every_stored_matrix(tmp_path, model_type, second_block):
+    from compressed_tensors.utils.match import is_match
+
+    model = small_model(model_type)
+    convert(model, ("lm_head", "q_proj"), scope="all")
+    convert(model, block=second_block)
+    model.save_pretrained(tmp_path)
+    settings = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    for key, tensor in load_file(tmp_path / "model.safetensors").items():
+        if key.endswith(".weight") and tensor.dim() > 1 and "embed" not in key:
+            name, groups = key.removesuffix(".weight"), settings["config_groups"].values()
+            groups = [
+                each for each in groups if is_match(name, torch.nn.Linear(1, 1), each["targets"], settings["ignore"])
+            ]
+            expected = ["block" if second_block and "q_proj" in key else "channel"] * (tensor.itemsize == 1)
+            assert [each["weights"]["strategy"] for each in groups] == expected, key
+
+
+def test_the_scales_of_an_attention_cache_are_saved_again(tmp_path):
+    scheme = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True, "dynamic": False}
+    scales = {f"model.layers.0.self_attn.{name}_scale": torch.rand(1) for name in "kv"}
+    write_fp8(small_model("llama"), tmp_path, FBGEMM | {"kv_cache_scheme": scheme}, ROWS, plain)
+    edit(tmp_path, lambda tensors: tensors.update(scales))
+    from_pretrained(tmp_path).half().save_pretrained(tmp_path)
+    stored = load_file(tmp_path / "model.safetensors")
+    torch.testing.assert_close({key: stored[key] for key in scales}, scales, rtol=0, atol=0)
+    assert json.loads((tmp_path / "config.json").read_text())["quantization_config"]["kv_cache_scheme"] == scheme
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
+def test_offloaded_layers_are_saved(tmp_path, model_type):
+    accelerate = pytest.importorskip("accelerate")
+    convert(model := small_model(model_type), scope="all")
+    offloaded = copy.deepcopy(model)
+    accelerate.cpu_offload(offloaded, torch.device("cpu"), offload_buffers=True)
+    assert offloaded.model.layers[0].mlp.experts.down_proj.is_meta
+    offloaded.save_pretrained(tmp_path, max_shard_size="200KB")
+    assert_fp8mm_loads(tmp_path, model)
+
+
+def test_a_head_whose_weight_alone_is_renamed_comes_back(tmp_path):
+    convert(model := shrunk_model("deepseek_v4"), (), scope="all")
+    model.save_pretrained(tmp_path)
+    assert_fp8mm_loads(tmp_path, model)
+
+
+def contents(folder):
+    return {file: file.is_file() and file.read_bytes() for file in folder.rglob("*")}
+
+
+@pytest.mark.parametrize("failure", ["option", "disk", 0, 3, 7])
+def test_a_save_that_fails_leaves_the_folder_as_it_was(tmp_path, monkeypatch, failure):
+    """A number says which move of a file Ctrl-C follows."""
+    (model := small_model("llama")).save_pretrained(tmp_path, max_shard_size="1MB")
+    before, moves, move = contents(tmp_path), [], pathlib.Path.replace
+    convert(model)
+
+    def fill_disk(_tensors, file, **_options):
+        pathlib.Path(file).write_bytes(b"half")
+        raise OSError("No space left on device")
+
+    def interrupt(source, target):
+        moves.append(move(source, target))
+        if len(moves) - 1 == failure:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(pathlib.Path, "replace", interrupt)
+    if failure == "disk":
+        monkeypatch.setattr(transformers.modeling_utils, "safe_save_file", fill_disk)
+    for folder in [tmp_path, tmp_path / "new"][: 1 + isinstance(failure, str)]:
+        with pytest.raises({"option": ValueError, "disk": OSError}.get(failure, KeyboardInterrupt)):
+            model.save_pretrained(folder, max_shard_size="large" if failure == "option" else "400KB")
+        assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("sizes", [("1GB", "400KB"), ("400KB", "1GB")])
+def test_a_save_replaces_all_of_the_old_model_and_nothing_else(tmp_path, sizes):
+    (model := small_model("llama")).save_pretrained(tmp_path / "used", max_shard_size=sizes[0])
+    (tmp_path / "used" / "tokenizer.json").write_text("{}")
+    convert(model)
+    for name in "used", "new":
+        model.save_pretrained(tmp_path / name, max_shard_size=sizes[1])
+    used, new = ({file.name for file in (tmp_path / name).iterdir()} for name in ("used", "new"))
+    assert used == new | {"tokenizer.json"}
+    assert_fp8mm_loads(tmp_path / "used", model)
+
+
+def test_a_variant_may_not_take_the_configuration_of_another(tmp_path):
+    (model := small_model("llama")).save_pretrained(tmp_path)
+    before = contents(tmp_path)
+    convert(model)
+    with pytest.raises(ValueError, match=r"holds model\.safetensors"):
+        model.save_pretrained(tmp_path, variant="fp8")
+    assert contents(tmp_path) == before
+
+
+def test_a_float_model_does_not_save_the_codes_of_another(tmp_path):
+    convert(other := small_model("llama"))
+    with pytest.raises(ValueError, match="its layer is not in FP8 here"):
+        small_model("llama").save_pretrained(tmp_path, state_dict=other.state_dict())
 
 
 @pytest.mark.parametrize("part", ["model", "model.layers.0", "model.layers.0.mlp", "model.layers.0.self_attn.o_proj"])
@@ -212,6 +333,9 @@ def test_a_head_that_was_untied_stays_so(tmp_path):
 def test_a_head_that_was_untied_beside_other_ties_is_saved_as_floats(tmp_path):
     convert(model := shrunk_model("t5"), (), untie=True)
     model.save_pretrained(tmp_path)
-    for again in type(model).from_pretrained(tmp_path), from_pretrained(tmp_path, type(model)):
+    loaded, theirs = from_pretrained(tmp_path, type(model)), type(model).from_pretrained(tmp_path)
+    assert fp8_modules(loaded).keys() == fp8_modules(model).keys()
+    assert theirs.generate(TOKENS, max_new_tokens=1, decoder_start_token_id=0).shape == (2, 2)
+    for again in theirs, loaded:
         assert torch.equal(again.decoder.embed_tokens.weight, model.shared.weight)
         assert error_of(logits_of(again), logits_of(model)) < 0.08

@@ -16,10 +16,37 @@ _EXTRAS = {
     "mamba": {"intermediate_size": 512},
     "qwen3_moe": {"num_experts": 11, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "head_dim": 64},
     "llama4_text": {"num_local_experts": 2, "num_experts_per_tok": 2, "intermediate_size_mlp": 128},
+    "granitemoe": {"num_local_experts": 3, "num_experts_per_tok": 3},
     "mixtral": {"num_local_experts": 2},
     "gpt_oss": {"num_local_experts": 2, "num_experts_per_tok": 2, "intermediate_size": 256},
 }
 PROJECTION = re.compile(r"(_proj|\.w[123])\.weight$")
+BLOCKS, ROWS, WHOLE = (128, 128), (1, None), (None, None)
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [128, 128]}
+FBGEMM = {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}
+STATIC = torch.tensor(2.0**-5)
+QUERY, UP = "model.layers.0.self_attn.q_proj", "model.layers.0.mlp.up_proj"
+
+
+def modelopt(algorithm):
+    return {"quant_method": "modelopt", "quant_algo": algorithm}
+
+
+def compressed(**weights):
+    scheme = {"type": "float", "num_bits": 8, "strategy": "channel"} | weights
+    return {"quant_method": "compressed-tensors", "config_groups": {"g": {"targets": ["Linear"], "weights": scheme}}}
+
+
+def inverse(grid):
+    return {"weight_scale_inv": grid}
+
+
+def plain(grid):
+    return {"weight_scale": grid}
+
+
+def static(grid):
+    return {"weight_scale": grid.view(()), "input_scale": STATIC.clone()}
 
 
 def small_model(model_type, **changes):
@@ -33,6 +60,16 @@ def small_model(model_type, **changes):
         elif weight.dim() > 1:
             weight.data *= (0.5 + torch.rand(*weight.shape[:-1], 1)) * torch.linspace(0.5, 1.5, weight.shape[-1])
     return model
+
+
+def vision_language_model():
+    torch.manual_seed(0)
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [12, 10, 10]}
+    text = _SIZES | {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 384, "head_dim": 64}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 256}
+    vision |= {"deepstack_visual_indexes": [], "num_position_embeddings": 4}
+    config = transformers.Qwen3VLMoeConfig(text_config=text | {"rope_parameters": rope}, vision_config=vision)
+    return transformers.Qwen3VLMoeForConditionalGeneration(config).eval()
 
 
 @torch.no_grad()
@@ -61,10 +98,16 @@ def float_weights(model):
     for prefix, module in fp8_modules(model).items():
         state.pop(f"{prefix}.input_scale", None)
         state.pop(f"{prefix}.input_scale_ub", None)
-        for name in getattr(module, "weight_names", ["weight"]):
+        for name in module.weight_names:
             codes, scale = state[f"{prefix}.{name}"], state.pop(f"{prefix}.{name}_scale")
-            state[f"{prefix}.{name}"] = codes.float() * per_element(scale, codes.shape, module.block or (1, 1))
+            floats = codes.float() * per_element(scale, codes.shape, module.block or (1, 1))
+            state[f"{prefix}.{name}"] = floats.mT if module._was_transposed else floats
     return state
+
+
+def assert_holds_exactly(model, exact):
+    torch.testing.assert_close(float_weights(model), exact.state_dict(), rtol=0, atol=0)
+    assert distance(logits(model), logits(exact)) < 0.1
 
 
 def edit(folder, change=None, **settings):
@@ -97,7 +140,7 @@ def write_fp8(model, folder, settings, block, store, chosen=PROJECTION, powers_o
 
     model.save_pretrained(folder)
     edit(folder, round_weights)
-    exact = type(model).from_pretrained(folder)
+    exact = type(model).from_pretrained(folder, config=model.config)
     for weight in exact.parameters():
         weight.data = weight.data.clone()  # The file that it maps is about to be overwritten.
     edit(folder, lambda tensors: tensors.update(stored), **({"quantization_config": settings} if settings else {}))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fp8mm.torch._formats import scales
 from fp8mm.torch._formats.scales import AMAX_LIMIT_KEY as AMAX_LIMIT_KEY
@@ -44,15 +44,6 @@ def read_expert_scale(
     return None if grid is None else grid.by(block or ROWS).values
 
 
-def dequantize_on_load(layer: nn.Module, state_dict: dict[str, Any], prefix: str, *_others: Any) -> None:
-    """This hook lets a float layer load what a `Linear` with row scales saved."""
-    weight, scale = state_dict.get(f"{prefix}weight"), state_dict.get(f"{prefix}weight_scale")
-    if weight is not None and scale is not None and weight.itemsize == 1 and scale.shape in ((len(weight), 1), (1,)):
-        state_dict[f"{prefix}weight"] = (weight.float() * scale).to(layer.get_parameter("weight").dtype)
-        for name in "weight_scale", "input_scale", AMAX_LIMIT_KEY:
-            state_dict.pop(prefix + name, None)
-
-
 def _read_grid(name: str, shape: Sequence[int], block: tuple[int, int] | None, entries: dict[str, Any]) -> Grid | None:
     if (weight := entries.get(name)) is not None and weight.dtype != torch.float8_e4m3fn:
         raise CheckpointError(f"{name} has dtype {weight.dtype}; its codes must be torch.float8_e4m3fn.")
@@ -71,7 +62,7 @@ def _read_grid(name: str, shape: Sequence[int], block: tuple[int, int] | None, e
 
 def _read_input_scale(layer: Layer, entries: dict[str, Any]) -> dict[str, Tensor]:
     """Also checks the limit, which a fixed scale excludes."""
-    for key in "input_scale", AMAX_LIMIT_KEY:
+    for key in scales.INPUT_KEYS:
         if (scale := entries.get(key)) is not None:
             if scale.numel() != 1:
                 raise CheckpointError(f"{key} has shape {tuple(scale.shape)}; it must be (1,), or be left out.")

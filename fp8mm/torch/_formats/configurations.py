@@ -1,12 +1,14 @@
 """Reads a checkpoint's quantization_config, refusing by name each format that is not scaled e4m3, and writes one."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Any, TypeAlias
 
-from fp8mm.torch._formats.scales import ROWS, WHOLE, Block
+from torch import Tensor
+
+from fp8mm.torch._formats.scales import ROWS, WHOLE, Block, Grid, read_grid
 from fp8mm.torch._ops.operators import WEIGHT_BLOCKS
 
 # This is a layer's block, and whether its input has a fixed scale.
@@ -14,6 +16,8 @@ Scheme: TypeAlias = tuple[tuple[int, int] | None, bool]
 
 # Under this key, a model's configuration lists the FP8 layers that were saved as floats, each with its options.
 WIDENED_KEY = "fp8mm_layers"
+# The key of such a layer's scale has this and numbers, since transformers would rewrite any part of a layer's name.
+EXTRA_PREFIX = "fp8mm_"
 _UNQUANTIZED = "Load the unquantized checkpoint instead, which is quantized on the way."
 _MODELOPT: dict[str, Block] = {
     "FP8": WHOLE,
@@ -38,10 +42,26 @@ class Format:
     groups: list[tuple[Block, list[str]]]
     amax_limit: float | None
 
-    def blocks_for(self, *names: str) -> list[Block]:
-        """Returns the blocks that a layer of these names may have."""
+    def read_grid(self, key: str, scale: Tensor, shape: Sequence[int], names: list[str], is_transposed: bool) -> Grid:
+        """Reads the scale of a weight whose layer has these names. One that `is_transposed` is stored as [K, N]."""
         named = [block for block, targets in self.groups if any(_matches(*pair) for pair in product(targets, names))]
-        return named or [block for block, _ in self.groups]
+        blocks = named or [block for block, _ in self.groups] or [WHOLE]
+        flipped = [(columns, rows) for rows, columns in blocks]
+        if scale.shape == () or (scale.shape == (1,) and blocks[0] != ROWS):
+            scale, blocks = scale.expand(*shape[:-2], 1, 1), [WHOLE]
+        elif self.method == "fbgemm_fp8" and len(shape) == 3:  # Its stacks are [E, K, N], however their scales lie.
+            scale, blocks = scale.reshape(len(scale), 1, -1), flipped
+        elif is_transposed or len(shape) == 3:  # Some modules do not say which way round they keep their stacks.
+            blocks = flipped + blocks if is_transposed else blocks + flipped
+        elif scale.ndim == 1 and len(scale) != shape[0] and all(blocks[0]) and "experts" in key:
+            # transformers saves the grids of experts without their axes of length 1.
+            scale = scale[None] if shape[0] <= (blocks[0][0] or 0) else scale[:, None]
+        if WHOLE in blocks and "gate_up_proj" in key:  # Each half of a fused layer may have a scale.
+            blocks = [*blocks, (shape[-2] // 2, None)]
+        grid = read_grid(key, scale, shape, blocks, f"by the quantization_config, for a weight of shape {shape}.")
+        if (grid.values < 0).any():
+            raise ValueError(f"{key} is negative.")
+        return grid
 
 
 def _matches(target: str, name: str) -> bool:
@@ -89,7 +109,7 @@ def _read_groups(config: dict[str, Any]) -> Iterator[tuple[Block, list[str]]]:
     if not all(isinstance(each, dict) and {**each, "targets": []} in own for each in groups.values()):
         from compressed_tensors.quantization import QuantizationConfig
 
-        groups = QuantizationConfig.model_validate({"config_groups": groups}).model_dump()["config_groups"]
+        groups = QuantizationConfig.model_validate({"config_groups": groups}).model_dump(mode="json")["config_groups"]
     for name, group in groups.items():
         for role in "weights", "input_activations":
             if scheme := group[role]:

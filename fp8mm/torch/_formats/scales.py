@@ -16,6 +16,7 @@ ROWS: Block = 1, None
 WHOLE: Block = None, None
 
 AMAX_LIMIT_KEY = "input_scale_ub"  # This is its name in fbgemm_fp8 checkpoints.
+INPUT_KEYS = "input_scale", AMAX_LIMIT_KEY
 
 
 class CheckpointError(ValueError):
@@ -48,7 +49,8 @@ def _decode(key: str, scale: Tensor, has_blocks: bool) -> Tensor:
     if not scale.is_floating_point():
         raise CheckpointError(f"{key} has dtype {scale.dtype}; it must be floating, or uint8 for blocks' exponents.")
     scale = scale.detach().float()
-    if type(scale) is Tensor and not scale.is_meta and not scale.isfinite().all():
+    has_values = type(scale).__torch_dispatch__ is Tensor.__torch_dispatch__ and not scale.is_meta
+    if has_values and not scale.isfinite().all():
         raise CheckpointError(f"{key} is not finite.")
     return scale
 

@@ -21,6 +21,12 @@ _METHODS = (
     ("peft.tuners.lora.layer", "ParamWrapper", "forward", parameter_adapters.forward),
     ("peft.tuners.lora.layer", "ParamWrapper", "merge", parameter_adapters.merge),
     ("peft.tuners.lora.layer", "ParamWrapper", "unmerge", parameter_adapters.unmerge),
+    ("diffusers.models.modeling_utils", "ModelMixin", "save_pretrained", pretrained.save_as_floats),
+    ("huggingface_hub.hub_mixin", "ModelHubMixin", "save_pretrained", pretrained.save_as_floats),
+    ("sentence_transformers", "SentenceTransformer", "save", pretrained.save_as_floats),
+    ("sentence_transformers", "CrossEncoder", "save", pretrained.save_as_floats),
+    ("sentence_transformers", "SparseEncoder", "save", pretrained.save_as_floats),
+    ("sentence_transformers", "MultiVectorEncoder", "save", pretrained.save_as_floats),
 )
 
 
