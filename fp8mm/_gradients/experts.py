@@ -82,9 +82,11 @@ def run_stacks(
     **options: Any,
 ) -> Array:
     """Runs MLPs out of steps that each have a gradient. The options are those of grouped_matmul."""
+    # As in moe, the values between the products may pass the range of float16.
+    inner = options | ({"out_dtype": arrays.bfloat16} if "float16" in str(options["out_dtype"]) else {})
 
     def experts(rows: Array, offsets: Array) -> Array:
-        hidden = between(first.multiply(arrays, rows, offsets=offsets, **options))
+        hidden = between(first.multiply(arrays, rows, offsets=offsets, **inner))
         return second.multiply(arrays, hidden, offsets=offsets, **options)
 
     return run_experts(arrays, x, expert_ids, shares, second.weight.shape[0], experts)

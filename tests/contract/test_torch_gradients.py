@@ -216,6 +216,13 @@ def test_moe_trains_floating_weights(device, is_compiled):
     )
 
 
+def test_float16_tokens_may_have_inner_values_beyond_its_range(device):
+    gate_up, down = powers(device, 2, 64, 32) * 64, powers(device, 2, 32, 32) / 2**14
+    (ids, shares), x = routes(device, (40,), 2, 2), powers(device, 40, 32) * 64
+    expected = by_experts(x, gate_up, down, ids, shares)
+    assert_near(moe(x.half(), gate_up, down, ids, shares).ravel(), expected.ravel(), NOISY)
+
+
 @pytest.mark.parametrize("is_trained", [False, True])
 def test_moe_takes_no_tokens(device, is_trained):
     weights = [dense.float().requires_grad_() if is_trained else each for each, dense in experts(device)]
