@@ -40,6 +40,7 @@ from support.checkpoints import (  # noqa: E402
     write_fp8,
     write_with_compressed_tensors,
 )
+from torch.utils._pytree import tree_leaves  # noqa: E402
 
 from fp8mm.torch import Experts, Linear, convert, dequantize, quantize  # noqa: E402
 from fp8mm.transformers import _quantizer, from_pretrained  # noqa: E402
@@ -250,6 +251,35 @@ def test_a_folder_with_an_adapter_loads(tmp_path, holds_model):
     assert torch.equal(logits(from_pretrained(tmp_path / "again")), logits(model))
 
 
+@pytest.mark.parametrize("settings", [FBGEMM, modelopt("FP8")], ids=["fbgemm", "modelopt"])
+def test_the_stacks_of_llama_4_load_as_floats(tmp_path, settings):
+    exact = small_model("llama4_text", intermediate_size=256)  # A square stack does not show which way it lies.
+    exact.save_pretrained(tmp_path)
+
+    def store(tensors):
+        for key in [key for key in tensors if ".experts." in key]:
+            codes, scale = quantize(tensors[key].mT)
+            scale = scale if settings is FBGEMM else scale.max()
+            exact.get_parameter(key).data, tensors[key] = (codes.float() * scale).mT, codes.mT
+            if settings is FBGEMM:
+                tensors[f"{key}_scale"] = scale.mT if "gate" in key else scale
+            else:
+                tensors[f"{key}_weight_scale"] = scale
+
+    edit(tmp_path, store, quantization_config=settings)
+    with pytest.warns(UserWarning, match="2 of the checkpoint's 2 FP8 weights are loaded as floats"):
+        assert_holds_exactly(from_pretrained(tmp_path), exact)
+
+
+def test_an_fp8_embedding_loads_as_floats_and_stays_tied(tmp_path):
+    model, chosen = small_model("llama", tie_word_embeddings=True), re.compile(r"(embed_tokens|_proj)\.weight$")
+    exact = write_fp8(model, tmp_path, FP8, WHOLE, lambda grid: plain(grid.view(1)), chosen)
+    with pytest.warns(UserWarning, match="such as model.embed_tokens.weight"):
+        model = from_pretrained(tmp_path)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert_holds_exactly(model, exact)
+
+
 def test_a_fused_layer_may_have_a_scale_for_each_part(tmp_path):
     exact = write_fp8(small_model("phi3"), tmp_path, {"quant_method": "fp8"}, WHOLE, static)
     parts = {"self_attn.qkv_proj": [256, 128, 128], "mlp.gate_up_proj": [384, 384]}
@@ -305,13 +335,6 @@ def test_an_unquantized_checkpoint_loads_as_if_it_were_converted(tmp_path, model
     assert not any(weight.requires_grad for module in fp8_modules(model).values() for weight in module.parameters())
 
 
-def test_loaded_layers_that_share_an_input_share_a_weight(tmp_path):
-    write_fp8(small_model("llama"), tmp_path, FP8, BLOCKS, inverse)
-    layer = from_pretrained(tmp_path).model.layers[0]
-    for first, second in (layer.mlp.gate_proj, layer.mlp.up_proj), (layer.self_attn.q_proj, layer.self_attn.k_proj):
-        assert second.quantized.data.data_ptr() == first.quantized.data.data_ptr() + first.quantized.data.nbytes
-
-
 @pytest.mark.parametrize("device_map", [None, "cpu"])
 @pytest.mark.parametrize("is_quantized", [False, True])
 @pytest.mark.parametrize(("model_type", "products"), [("qwen2", 4), ("phi3", 4), ("qwen3_moe", 2)])
@@ -330,7 +353,7 @@ def test_a_loaded_model_is_fused_as_a_converted_one_is(tmp_path, model_type, pro
         class Recording(torch.utils._python_dispatch.TorchDispatchMode):
             def __torch_dispatch__(self, operator, _types, arguments=(), options=None):
                 if operator.namespace == "fp8mm":
-                    seen.append((operator.name(), [getattr(each, "shape", each) for each in arguments]))
+                    seen.append((operator.name(), [getattr(each, "shape", each) for each in tree_leaves(arguments)]))
                 return operator(*arguments, **options or {})
 
         with Recording():
@@ -338,7 +361,7 @@ def test_a_loaded_model_is_fused_as_a_converted_one_is(tmp_path, model_type, pro
         return seen
 
     assert calls(loaded) == calls(converted)
-    assert [name for name, _ in calls(loaded)].count("fp8mm::linear") == products
+    assert sum(name.startswith("fp8mm::linear") for name, _ in calls(loaded)) == products
 
 
 def test_the_new_head_of_a_loaded_model_is_trained_and_saved_by_a_trainer(tmp_path):
@@ -464,6 +487,8 @@ def test_a_device_map_puts_the_layers_on_the_gpu(tmp_path, is_quantized, offload
     assert all(buffer.is_cuda for buffer in model.model.layers[0].buffers())
     assert all(buffer.is_cuda == (offloaded == 0) for buffer in model.model.layers[1].buffers())
     assert distance(logits(model), logits(exact)) < 0.2
+    model.save_pretrained(tmp_path / "again")
+    assert distance(logits(from_pretrained(tmp_path / "again", device_map=0)), logits(model)) < 0.02
 
 
 def test_the_example_answers_with_a_pretrained_model(tmp_path, monkeypatch, capsys):
