@@ -7,6 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, parallel
 
 from fp8mm.torch._layers.linear import Linear, _forward
+from fp8mm.torch._libraries.data_parallel import broadcast
 
 __all__ = ["ColwiseParallel", "RowwiseParallel"]
 
@@ -75,7 +76,7 @@ def _placements(layer: Linear, axis: int) -> dict[str, Placement]:
 
 
 def _shard(layer: Linear, axis: int, mesh: DeviceMesh, style: ColwiseParallel | RowwiseParallel) -> nn.Module:
-    """Each rank keeps a part of its own copy of the layer, so nothing is sent."""
+    """As for a float layer, the weights are those of the style's `src_data_rank`, or else each rank's own."""
     if type(layer) is not Linear:
         raise TypeError(f"The layer is a {type(layer).__name__}; only an fp8mm.torch.Linear can be sharded, once.")
     features, ranks = ("out_features", "in_features")[axis], mesh.size()
@@ -86,14 +87,16 @@ def _shard(layer: Linear, axis: int, mesh: DeviceMesh, style: ColwiseParallel | 
             "Leave this layer out of the plan."
         )
     layer._leave_group()
+    if not layer.weight.is_meta:
+        layer.to(mesh.device_type)
+        if style.src_data_rank is not None:
+            broadcast(layer, mesh.get_group(), style.src_data_rank)
     for name, placement in _placements(layer, axis).items():
         part = (layer.quantized.data if name == "weight" else getattr(layer, name)).detach()
         if isinstance(placement, Shard):
             part = part.chunk(ranks, placement.dim)[mesh.get_local_rank()]
-        part = part.to(part.device if part.is_meta else mesh.device_type, copy=True)
+        part = part.clone()
         setattr(layer, name, nn.Parameter(part, getattr(layer, name).requires_grad) if name == "bias" else part)
-    if layer.input_scale is not None:
-        layer.input_scale = layer.input_scale.to(layer.weight.device)
     layer.__class__ = ShardedLinear
     vars(layer).update({features: extent // ranks, "axis": axis, "mesh": mesh, "style": style})
     layer._align_weights()

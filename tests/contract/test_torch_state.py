@@ -73,6 +73,8 @@ def test_codes_and_their_scale_may_come_apart_but_must_both_come(device, keys):
     loaded.load_state_dict(state | first, strict=False)
     with pytest.raises(RuntimeError, match=f"loaded without its {keys[1]},"):
         loaded(x)
+    with pytest.raises(RuntimeError, match="loaded without its scale, or its scale without it"):
+        x @ loaded[0].second.weight.T
     loaded.load_state_dict(second, strict=False)
     assert torch.equal(loaded(x), saved(x))
 
@@ -87,6 +89,35 @@ def test_a_layer_that_was_left_in_float_dequantizes_codes_or_refuses_them(block)
     with pytest.raises(RuntimeError, match=r"1\.weight holds FP8 codes, but its layer is in float"):
         loaded.load_state_dict({"1.weight": saved[1].quantized.data}, strict=False)
     assert torch.equal(loaded[1].weight, saved[1].weight)
+
+
+CHECKPOINTS = {
+    "a limit": {"0.input_scale_ub": torch.tensor([0.5])},
+    "scalars": {"0.weight_scale": torch.tensor(0.0123), "0.input_scale": torch.tensor(0.0234)},
+    "floats": {"0.weight": torch.linspace(-1, 1, 32 * 50).view(32, 50), "0.weight_scale": None},
+}
+
+
+@pytest.mark.parametrize("changes", CHECKPOINTS.values(), ids=CHECKPOINTS)
+@pytest.mark.parametrize("way", ["no map", "map", "dtype", "offloaded"])
+def test_accelerate_loads_as_load_state_dict_does(device, changes, way, tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+
+    def model(place, skip="1"):
+        convert(result := nn.Sequential(nn.Linear(50, 32), nn.Linear(32, 8)).to(place), skip)
+        return result
+
+    state = {key: each for key, each in (model("cpu", ()).state_dict() | changes).items() if each is not None}
+    torch.save(state, file := str(tmp_path / "model.bin"))
+    expected, dtype = model(device), torch.bfloat16 if way == "dtype" else None
+    expected.load_state_dict(state)
+    places = None if way == "no map" else {"": 0 if device == "cuda" else "cpu"}
+    loaded = accelerate.load_checkpoint_and_dispatch(model("meta" if places else device), file, places, dtype=dtype)
+    if way == "offloaded":
+        accelerate.cpu_offload(loaded, torch.device(device), offload_buffers=True)
+    x = torch.randn(4, 50, device=device, dtype=dtype)
+    for _ in range(2):
+        assert torch.equal(loaded(x), expected.to(dtype)(x))
 
 
 def test_a_replica_computes_the_same(device):

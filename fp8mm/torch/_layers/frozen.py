@@ -18,7 +18,7 @@ from fp8mm.torch._ops.operators import PITCH_BYTES, WEIGHT_BLOCKS, grid_shape, p
 class FrozenModule(nn.Module):
     """For each of `weight_names`, one buffer has e4m3 codes and `<name>_scale` their scale. The attribute is floats."""
 
-    on_creation: ClassVar[list[Callable[[], None]]] = []
+    integrations: ClassVar[list[Callable[[], None]]] = []  # These look for libraries that have been imported since.
     weight_names: tuple[str, ...]
     # A module that an earlier release pickled has no value of its own for these.
     block: tuple[int, int] | None = None
@@ -28,7 +28,7 @@ class FrozenModule(nn.Module):
 
     def __new__(cls, *_arguments: Any, **_options: Any) -> Self:
         """Unlike `__init__`, this also runs for a module that is unpickled."""
-        for callback in FrozenModule.on_creation:
+        for callback in FrozenModule.integrations:
             callback()
         return super().__new__(cls)
 
@@ -75,6 +75,8 @@ class FrozenModule(nn.Module):
         if name not in self._buffers:
             raise AttributeError(name)
         codes, scale = self._codes_and_scale(name)
+        if name in self._awaited or f"{name}_scale" in self._awaited:  # Its shape may be read, but not its values.
+            scale = scale.to("meta")
         return Weight(codes, scale, self.block, self._float_dtype)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -126,6 +128,8 @@ class FrozenModule(nn.Module):
                 self._buffers[name] = zero_weight(buffer.shape, buffer.device).copy_(buffer)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        for callback in self.integrations:  # accelerate asks for the keys before it loads.
+            callback()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in self.weight_names:
             for key, buffer in zip((name, f"{name}_scale"), self._codes_and_scale(name), strict=True):

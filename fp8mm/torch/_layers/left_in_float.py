@@ -8,8 +8,12 @@ from fp8mm.torch._layers.linear import Linear
 from fp8mm.torch._ops.operators import WEIGHT_BLOCKS, grid_shape
 
 
+def accepts_codes(layer: nn.Module) -> bool:
+    return any(getattr(each, "hook", None) is dequantize_on_load for each in layer._load_state_dict_pre_hooks.values())
+
+
 def accept_codes(layer: nn.Module) -> None:
-    if all(getattr(each, "hook", None) is not dequantize_on_load for each in layer._load_state_dict_pre_hooks.values()):
+    if not accepts_codes(layer):
         layer.register_load_state_dict_pre_hook(dequantize_on_load)  # type: ignore[no-untyped-call]
 
 

@@ -76,6 +76,8 @@ class Weight(_Computed):
         return Weight(inner["codes"], inner["scale"], *context)
 
     def floats(self, dtype: torch.dtype | None = None) -> Tensor:
+        if self.scale.is_meta and not self.is_meta:
+            raise RuntimeError("This FP8 weight was loaded without its scale, or its scale without it. Load both.")
         return dequantize(as_quantized(self.codes, self.scale, self.block), out_dtype=dtype or self.dtype)
 
     def store(self, value: Tensor) -> Self:

@@ -62,4 +62,4 @@ def _wrap(cls: type, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(cls, name, wrapped)
 
 
-FrozenModule.on_creation.append(integrate)
+FrozenModule.integrations.append(integrate)
