@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.call_forms import both_ways
 from support.frameworks import Torch
-from support.products import BFLOAT16, E4M3, assert_equal, exact_problem, product, wide
+from support.products import assert_equal, exact_problem, product, wide
 
 torch = pytest.importorskip("torch")
 

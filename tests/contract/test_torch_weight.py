@@ -106,6 +106,7 @@ def test_operations_in_place_keep_small_updates_and_exact_values(device):
         lambda w: w.data.T.mul_(2),
         lambda w: torch.ones(200, out=w[0]),
         lambda w: w.t_(),
+        lambda w: w.share_memory_(),
         lambda w: w.div_(0),
         lambda w: w.requires_grad_(),
         lambda w: setattr(w, "requires_grad", True),
@@ -127,6 +128,7 @@ def test_scaling_it_again_is_refused(device, dtype):
         lambda: layer.weight.float() * layer.weight_scale,
         lambda: layer.weight_scale.view(-1, 1) * layer.weight.to(torch.float64),
         lambda: layer.weight * layer.weight_scale,
+        lambda: layer.weight.T.float() * layer.weight_scale.T,
         lambda: fp8mm.torch.dequantize(layer.weight, layer.weight_scale),
     ):
         with pytest.raises(ValueError, match="would apply twice"):
@@ -139,6 +141,8 @@ def test_no_kernel_is_handed_a_null_address(device):
     assert first.weight.data_ptr() == first.weight.data_ptr() != second.weight.data_ptr()
     with pytest.raises(TypeError):
         ctypes.c_void_p(first.weight.data_ptr())
+    with pytest.raises(RuntimeError, match="data pointer"):
+        torch.utils.dlpack.to_dlpack(first.weight)
     assert torch.equal(torch.from_dlpack(first.weight), values_of(first.quantized))
 
 

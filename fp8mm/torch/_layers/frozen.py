@@ -49,7 +49,7 @@ class FrozenModule(nn.Module):
             return codes, scale
         if type(codes) is Weight:
             codes = codes.codes
-        elif codes.is_meta or torch.equal(codes.to(E4M3).to(codes.dtype), codes):
+        elif _are_codes(codes):
             codes = codes.to(E4M3)
         else:  # These are real values, which may be here for just one call.
             codes, scale = quantize(codes, block=self.block)
@@ -164,12 +164,16 @@ class FrozenModule(nn.Module):
         self._align_weights()
 
     def _read_weight(self, name: str, entries: dict[str, Any], assigns: bool) -> None:
-        """Quantizes floats that come without a scale. Beside one they might be widened codes, which are refused."""
+        """Quantizes floats that bring no scale. Beside one they might be widened codes, which are refused."""
         present = self._view(name)
         if (weight := entries.get(name)) is None:
             return
-        has_scale = any(key.startswith((f"{name}_scale", "scale")) for key in entries)
-        is_float = weight.is_floating_point() and weight.itemsize > 1 and not has_scale
+        scales = [value for key, value in entries.items() if key.startswith((f"{name}_scale", "scale"))]
+        is_float = weight.is_floating_point() and weight.itemsize > 1
+        if is_float and scales:  # set_model_state_dict fills in what a checkpoint lacks from the layer itself.
+            is_float = all(_are_equal(each, self._buffers[f"{name}_scale"]) for each in scales) and not _are_codes(
+                weight
+            )
         if is_float and self._was_transposed and weight.dim() > 1:
             weight = weight.mT
         if weight.shape != present.shape:
@@ -201,6 +205,14 @@ def parse_block(block: Sequence[int] | None) -> tuple[int, int] | None:
 def zero_weight(shape: Sequence[int], device: torch.device | str | None) -> Tensor:
     padded = torch.zeros(*shape[:-1], padded_pitch(shape[-1]), dtype=E4M3, device=device)
     return padded[..., : shape[-1]]
+
+
+def _are_codes(values: Tensor) -> bool:
+    return values.is_meta or torch.equal(values.to(E4M3).to(values.dtype), values)
+
+
+def _are_equal(given: Tensor, own: Any) -> bool:
+    return given.is_meta or (not own.is_meta and torch.equal(given.to(own), own))
 
 
 def _is_aligned(weight: Tensor) -> bool:

@@ -17,7 +17,7 @@ _LIMITS = torch.finfo(E4M3)
 _SLACK = 1e-3  # A value within this share of a step from a code is that code, less float32's rounding.
 _WHOLE_WRITES = "Change a clone of the whole weight, and pass that to the weight's copy_."
 # These methods need memory, so they get a copy.
-_EXPORTS = {"__array__", "__deepcopy__", "__dlpack__", "__reduce_ex__", "__repr__", "numpy", "tolist"}
+_EXPORTS = {"__array__", "__deepcopy__", "__dlpack__", "__format__", "__reduce_ex__", "__repr__", "numpy", "tolist"}
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class FP8WeightHasNoAddressPassAClone:
 
 class _Computed(Tensor):
     """A tensor without memory, whose values each operation asks for."""
+
+    scale: Any = None
 
     def floats(self) -> Tensor:
         raise NotImplementedError
@@ -51,9 +53,12 @@ class _Computed(Tensor):
         _refuse_second_scaling(tree_leaves((args, kwargs)))
         if func._schema.is_mutable:
             return _run_in_place(func, args, kwargs)
-        args, kwargs = tree_map_only(_Computed, lambda each: each.floats(), (args, kwargs))
-        result = func(*args, **kwargs)
-        return tree_map_only(Tensor, _Part, result) if func.is_view else result
+        plain, options = tree_map_only(_Computed, lambda each: each.floats(), (args, kwargs))
+        result = func(*plain, **options)
+        if func.is_view:
+            for part in tree_leaves(result := tree_map_only(Tensor, _Part, result)):
+                part.scale = args[0].scale
+        return result
 
 
 class Weight(_Computed):
@@ -67,6 +72,7 @@ class Weight(_Computed):
 
     def __init__(self, codes: Tensor, scale: Tensor, block: tuple[int, int] | None, dtype: torch.dtype) -> None:
         self.codes, self.scale, self.block = codes, scale, block
+        torch._C._set_throw_on_mutable_data_ptr(self)  # Compiled extensions would otherwise get a null pointer.
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return ["codes", "scale"], (self.block, self.dtype)
@@ -141,6 +147,7 @@ class _Part(_Computed):
 
     def __init__(self, source: Tensor) -> None:
         self.source = source
+        torch._C._set_throw_on_mutable_data_ptr(self)
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
         return ["source"], None
@@ -186,6 +193,8 @@ def _call_method(func: Callable[..., Any], tensor: Any, args: Any, kwargs: dict[
         return result
     if name == "data_ptr":
         return FP8WeightHasNoAddressPassAClone((tensor.codes if type(tensor) is Weight else tensor.source).data_ptr())
+    if name == "share_memory_":
+        raise RuntimeError("An FP8 weight has no memory of its own to share. Call share_memory() on its layer.")
     if name == "requires_grad_" and all((*args, *kwargs.values())):
         raise RuntimeError("An FP8 weight is frozen. To train it, assign nn.Parameter(layer.weight.clone()) to it.")
     if name == "data_":
@@ -193,7 +202,7 @@ def _call_method(func: Callable[..., Any], tensor: Any, args: Any, kwargs: dict[
             raise ValueError(f"The new data has shape {tuple(args[0].shape)}; it must be {tuple(tensor.shape)}.")
         return tensor.copy_(args[0].detach())
     result = func(tensor, *args, **kwargs)
-    if name in ("float", "double", "half", "bfloat16", "to") and type(tensor) is Weight and type(result) is Tensor:
+    if name in ("float", "double", "half", "bfloat16", "to") and type(result) is Tensor:
         result.__class__, result.scale = _Cast, tensor.scale  # type: ignore[attr-defined]
     return result
 
@@ -201,7 +210,8 @@ def _call_method(func: Callable[..., Any], tensor: Any, args: Any, kwargs: dict[
 def _refuse_second_scaling(operands: list[Any]) -> None:
     memories = [each.untyped_storage() for each in operands if type(each) is Tensor and each.layout is torch.strided]
     for each in operands:
-        if type(each) in (Weight, _Cast) and any(each.scale.untyped_storage() is memory for memory in memories):
+        scale = each.scale if isinstance(each, _Computed | _Cast) else None
+        if scale is not None and any(scale.untyped_storage() is memory for memory in memories):
             raise ValueError(  # Python would swallow an operator's TypeError.
                 "An FP8 layer's weight reads as real values, so its scale would apply twice. Use the weight alone. "
                 "For the codes and their scale, use layer.quantized."

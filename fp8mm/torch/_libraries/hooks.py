@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from fp8mm.torch._layers.frozen import FrozenModule
-from fp8mm.torch._libraries import adapters, data_parallel, parameter_adapters, pretrained
+from fp8mm.torch._libraries import adapters, big_models, data_parallel, parameter_adapters, pretrained
 
 _METHODS = (
     ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained", pretrained.save_pretrained),
@@ -27,6 +27,7 @@ _METHODS = (
     ("sentence_transformers", "CrossEncoder", "save", pretrained.save_as_floats),
     ("sentence_transformers", "SparseEncoder", "save", pretrained.save_as_floats),
     ("sentence_transformers", "MultiVectorEncoder", "save", pretrained.save_as_floats),
+    ("accelerate.utils", "modeling", "load_state_dict", big_models.load_state_dict),
 )
 
 
