@@ -139,6 +139,8 @@ def test_scaling_it_again_is_refused(device, dtype):
 def test_no_kernel_is_handed_a_null_address(device):
     first, second = layer_on(device), layer_on(device)
     assert first.weight.data_ptr() == first.weight.data_ptr() != second.weight.data_ptr()
+    with pytest.raises(TypeError, match=r"pass layer\.quantized"):
+        fp8mm.linear(first.bias.new_ones(200), first.weight, first.weight_scale)
     with pytest.raises(TypeError):
         ctypes.c_void_p(first.weight.data_ptr())
     with pytest.raises(RuntimeError, match="data pointer"):
@@ -161,6 +163,13 @@ def test_functional_call_takes_floats_and_leaves_the_layer_as_it_was(device):
     before = layer(x)
     assert torch.equal(torch.func.functional_call(layer, other.state_dict(), x), Linear.from_linear(other)(x))
     assert torch.equal(layer(x), before)
+
+
+def test_a_symbolic_trace_can_be_copied_and_keeps_the_state_dict(device):
+    model, x = nn.Sequential(layer_on(device)), torch.randn(3, 200, device=device)
+    traced = copy.deepcopy(torch.fx.symbolic_trace(model))
+    assert torch.equal(traced(x), model(x)) and traced.state_dict()["0.weight"].itemsize == 1
+    assert torch.equal(torch.fx.symbolic_trace(model[0])(x), model(x))
 
 
 def test_a_model_whose_fast_path_reads_weights(device):

@@ -4,10 +4,12 @@ Savers want contiguous tensors with a storage each, and loaders such as torch.di
 """
 
 from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 
@@ -34,6 +36,9 @@ class Entry(Tensor):
             if name in ("__deepcopy__", "__reduce_ex__"):
                 return result
             return tree_map_only(Tensor, lambda each: _linked_if_view(each, entries), result)
+
+
+ForkingPickler.register(Entry, lambda entry: reduce_tensor(entry.as_subclass(Tensor)))  # type: ignore[no-untyped-call]
 
 
 def entry_for(buffer: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy, Tracer
 
 import fp8mm
 from fp8mm._ops.options import check_linear_options
@@ -18,7 +19,7 @@ from fp8mm.torch._formats.checkpoints import (
 )
 from fp8mm.torch._layers.entries import copy_for
 from fp8mm.torch._layers.frozen import FrozenModule, parse_block
-from fp8mm.torch._layers.shared_input import SharedInput
+from fp8mm.torch._layers.shared_input import SharedInput, is_undisturbed
 from fp8mm.torch._layers.weight import E4M3, Weight
 from fp8mm.torch._ops.capture import is_capturing, was_captured
 from fp8mm.torch._ops.dispatch import needs_operator
@@ -127,11 +128,18 @@ class Linear(FrozenModule, nn.Linear):
         else:
             super().__setattr__(name, value)
 
+    def _name_as_leaf(self, input: Any) -> str | None:
+        """A graph that holds the layer itself can be copied and saved. It would run a hook or a subclass twice."""
+        is_leaf = type(self) is Linear and is_undisturbed(self) and isinstance(input.tracer, Tracer)
+        return input.tracer.path_of_module(self) if is_leaf else None
+
     def _leave_group(self) -> None:
         if (shared := vars(self).pop("_shared", None)) is not None:
             shared.dissolve()
 
     def forward(self, input: Tensor) -> Tensor:
+        if type(input) is Proxy and (name := self._name_as_leaf(input)):
+            return input.tracer.create_proxy("call_module", name, (input,), {})  # type: ignore[no-any-return]
         shared = self._shared
         if shared is not None and shared.is_open and (result := shared.result_for(self, input)) is not None:
             return result

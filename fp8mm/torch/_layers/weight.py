@@ -22,9 +22,15 @@ _EXPORTS = {"__array__", "__deepcopy__", "__dlpack__", "__format__", "__reduce_e
 
 @dataclass(frozen=True)
 class FP8WeightHasNoAddressPassAClone:
-    """Stands for `data_ptr()`. Libraries may compare it, but no kernel takes it, and their errors print its name."""
+    """Stands for `data_ptr()`. Libraries may compare it, but no kernel takes it. Some errors print only its name."""
 
     codes: int
+
+    def __index__(self) -> int:
+        raise TypeError(
+            "An FP8 layer's weight has no floats in memory. Pass layer.weight.clone() for those. To fp8mm's functions, "
+            "pass layer.quantized in place of the weight and its scale."
+        )
 
 
 class _Computed(Tensor):
