@@ -21,6 +21,7 @@ UTILITY_MODULES = (
     "quantize_tiles",
     "dequantize",
     "sum_slices",
+    "select",
     "repack",
     "groups",
     "moe_scatter",

@@ -39,6 +39,7 @@ def variant_header(variant: Variant) -> str:
         variant.mma_columns,
         variant.blocks_per_sm,
         int(variant.is_fused),
+        int(variant.selects),
     )
     return f"#define VARIANT_NAME {variant.name}\nusing Config = gemm::Config<{', '.join(map(str, arguments))}>;\n"
 

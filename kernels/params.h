@@ -71,6 +71,15 @@ typedef struct {
   unsigned long long b_policy, out_policy;  // the L2 policies for loads of b and for stores
 } Choice;
 
+// A row's share of `keys` is its `best` leaders, in descending order, and then room for `capacity` candidates. Those
+// that find no room displace leaders instead, which is slow but loses none.
+typedef struct {
+  unsigned long long* keys;
+  unsigned* counts;  // of the candidates that asked for room
+  int best, capacity;
+  int column_step;  // The pass scores every column_step-th column of b.
+} Shortlist;
+
 typedef struct {
   OperandMaps a_maps, b_maps;
   TensorMap out_map, out_tail_map;
@@ -93,6 +102,7 @@ typedef struct {
   Store store;
   float amax_limit;  // for a fused variant that is given no SCALE_A
   OperandParams operands[ROLE_COUNT];
+  Shortlist shortlist;  // for a selecting variant
 } GemmParams;
 
 #ifdef __CUDACC_RTC__
@@ -101,6 +111,18 @@ FP8MM_INLINE bool has(const Params& params, Role role) {
   return params.given >> role & 1;
 }
 #endif
+
+enum { SELECT_THREADS = 256 };
+
+typedef struct {
+  Shortlist list;
+  const float* scores;  // These are [rows, pitch], or NULL if the list holds them.
+  long long pitch;
+  int rows, columns;
+  float* values;  // These are [rows, best], or NULL if the list is to be started afresh for another pass.
+  char* indices;
+  DType index_dtype;
+} SelectParams;
 
 enum { SLICE_SUM_THREADS = 256, SLICE_SUM_COLUMNS = 4 };
 

@@ -25,6 +25,8 @@ class Variant:
     """Block scales take one of the other two. A columnwise variant lets every column of b have its own."""
     is_fused: bool = False
     """Whether it quantizes a single row of floats to a_format itself."""
+    selects: bool = False
+    """Whether it keeps each row's best results, in place of storing them all."""
 
     @property
     def mainloop(self) -> str:
@@ -34,7 +36,9 @@ class Variant:
 
     @property
     def name(self) -> str:
-        return f"{self.mainloop}_{'float' if self.is_fused else self.a_format}_{self.b_format}"
+        return (
+            f"{self.mainloop}_{'float' if self.is_fused else self.a_format}_{self.b_format}{'_select' * self.selects}"
+        )
 
 
 def cooperative(tile_m: int, tile_n: int, summation: Summation = "promoted") -> Variant:
@@ -56,12 +60,19 @@ def skinny(tile_m: int, tile_n: int, summation: Summation = "promoted") -> Varia
     return Variant("skinny", summation, tile_m, tile_n, tile_n // 64, 1, tile_m, blocks_per_sm=2)
 
 
+def tall(tile_m: int) -> Variant:
+    """M is on the MMA's column side, which goes in steps of 8 where its rows go in steps of 64."""
+    mma_columns = tile_m if tile_m <= 200 else tile_m // 3
+    return Variant("skinny", "overlapped" if tile_m <= 112 else "promoted", tile_m, 128, 2, 1, mma_columns, 1)
+
+
 # Each is the fastest on some shapes. A variant that never wins only slows the planner and the build.
 E4M3_VARIANTS = [
     *(skinny(tile_m, 64, "overlapped") for tile_m in (16, 32, 48, 64)),
     skinny(96, 64),
     skinny(16, 128, "overlapped"),
     skinny(32, 128),
+    *(tall(tile_m) for tile_m in (88, 104, 144, 184, 200, 216)),
     cooperative(64, 128, "overlapped"),
     *(cooperative(128, tile_n, "overlapped") for tile_n in (48, 64, 80, 96, 112)),
     *(cooperative(128, tile_n) for tile_n in (128, 144, 160, 176, 192, 208, 224)),
@@ -94,10 +105,19 @@ BLOCKWISE_SHAPES = [
 ]
 COLUMNWISE_SHAPES = [skinny(16, 64, "overlapped"), skinny(64, 64, "overlapped"), cooperative(128, 128)]
 
+SHARED_SCALES: list[Scales] = ["rowwise", "blockwise"]
+# Each warpgroup spans 128 columns, so that a thread's share of a row has a bit each in one word.
+SELECTING_SHAPES = [
+    *(replace(cooperative(*tile), scales=scales) for scales in SHARED_SCALES for tile in ((64, 256), (256, 128))),
+    replace(cooperative(128, 128), scales="columnwise"),
+    *(replace(cooperative(128, 128), a_format=a, b_format=b) for a, b in MIXED_FORMATS),
+]
+
 VARIANTS = [
     *E4M3_VARIANTS,
     *(replace(shape, scales="blockwise") for shape in BLOCKWISE_SHAPES),
     *(replace(shape, scales="columnwise") for shape in COLUMNWISE_SHAPES),
     *(replace(shape, a_format=a, b_format=b) for a, b in MIXED_FORMATS for shape in MIXED_SHAPES),
     replace(skinny(8, 128, "overlapped"), is_fused=True),
+    *(replace(shape, selects=True) for shape in SELECTING_SHAPES),
 ]

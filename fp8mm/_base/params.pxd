@@ -14,6 +14,7 @@ cdef extern from "params.h":
         SLAB_ROWS
         SLAB_PITCH
         GATE_RUN
+        SELECT_THREADS
         SLICE_SUM_THREADS
         SLICE_SUM_COLUMNS
         TILE_THREADS
@@ -58,6 +59,11 @@ cdef extern from "params.h":
         int stages, warp_buffers, warp_buffer_bytes, input_bytes, prefetch_blocks
         unsigned long long b_policy, out_policy
 
+    ctypedef struct Shortlist:
+        unsigned long long* keys
+        unsigned* counts
+        int best, capacity, column_step
+
     ctypedef struct GemmParams:
         OperandMaps a_maps, b_maps
         TensorMap out_map, out_tail_map
@@ -73,6 +79,16 @@ cdef extern from "params.h":
         Store store
         float amax_limit
         OperandParams operands[ROLE_COUNT]
+        Shortlist shortlist
+
+    ctypedef struct SelectParams:
+        Shortlist list
+        const float* scores
+        long long pitch
+        int rows, columns
+        float* values
+        char* indices
+        DType index_dtype
 
     ctypedef struct SliceSumParams:
         const float* sums

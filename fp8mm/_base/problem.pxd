@@ -4,7 +4,7 @@
 from libc.math cimport INFINITY
 
 from fp8mm._base.operands cimport RMS_WEIGHT, ROLE_COUNT, SCALE_A, A, B
-from fp8mm._base.tensor cimport Tensor, is_fp8, is_same_array, raise_rank
+from fp8mm._base.tensor cimport E4M3, DType, Tensor, is_fp8, is_same_array, raise_rank
 
 
 cdef extern from "enums.h":
@@ -67,6 +67,11 @@ cdef inline bint has(const GemmProblem* problem, int role) noexcept nogil:
 cdef inline bint quantizes_input(const GemmProblem* problem) noexcept nogil:
     """Whether a holds floats. They are quantized by SCALE_A if that is given, and else row by row."""
     return not is_fp8(problem.operands[A].dtype)
+
+
+cdef inline DType format_of(const GemmProblem* problem, int role) noexcept nogil:
+    """Returns the format in which the tensor cores read A or B."""
+    return problem.operands[role].dtype if is_fp8(problem.operands[role].dtype) else E4M3
 
 
 cdef inline bint multiplies_itself(const GemmProblem* problem) noexcept nogil:

@@ -12,7 +12,7 @@ from fp8mm._cuda.loader cimport cuda, status_of, success
 from fp8mm._planner.catalog cimport cubin_folder, variant_count, variants
 
 cdef enum:
-    UTILITY_MODULES = 9
+    UTILITY_MODULES = 10
     PATH_BYTES = 4096
     CUDA_ERROR_FILE_NOT_FOUND = 301
 
@@ -104,6 +104,9 @@ cdef void load_utilities(Loader* loader, Kernels* kernels) noexcept nogil:
     find_quantizer(loader, kernels, QUANTIZE_SQUARES, "quantize_squares")
     load_module(loader, "sum_slices")
     kernels.sum_slices = find_function(loader, "sum_slices")
+    load_module(loader, "select")
+    kernels.select_best = find_function(loader, "select_best")
+    kernels.select_single = find_function(loader, "select_single")
     load_module(loader, "dequantize")
     kernels.dequantize = find_function(loader, "dequantize")
     kernels.dequantize_runs = find_function(loader, "dequantize_runs")

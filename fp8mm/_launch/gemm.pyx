@@ -1,4 +1,4 @@
-"""Fills in a GEMM kernel's parameters, and launches it."""
+"""Describes a product to the planner, fills in its kernel's parameters, and launches it."""
 
 from libc.limits cimport UINT_MAX
 from libc.stdint cimport int64_t
@@ -9,31 +9,25 @@ from fp8mm._base.params cimport (
     ACTIVATED_FINISH, ADDED_FINISH, BLOCK_K, MASKED_STORE, PACKED_STORE, PLAIN_FINISH, RECIPROCAL_BITS, ROLLED_FINISH,
     SHIFTED_STORE, SLAB_PITCH, TMA_STORE, Finish, GemmParams, OperandParams
 )
-from fp8mm._base.problem cimport ALONG_M, ALONG_N, NO_ACTIVATION, RELU, cuts_result, has
+from fp8mm._base.problem cimport (
+    ALONG_K, ALONG_M, ALONG_N, BATCHED, DENSE, NO_ACTIVATION, SCALE_BLOCK, cuts_result, format_of, has
+)
 from fp8mm._base.tensor cimport FLOAT32, PITCH_BYTES, ceil_div, element_bytes
 from fp8mm._cuda.devices cimport enter_context, leave_context
 from fp8mm._cuda.loader cimport success
 from fp8mm._launch.cubins cimport Kernels, load_kernels
 from fp8mm._launch.rows cimport (
-    Matrices, find_matrices, has_aligned_rows, has_contiguous_rows, matrix_axes_of, operand_params, row_length,
-    tiled_columns
+    Matrices, find_matrices, has_aligned_rows, has_contiguous_rows, matrix_axes_of, operand_params, row_count,
+    row_length, tiled_columns
 )
 from fp8mm._launch.submit cimport Geometry, launch_kernel
 from fp8mm._launch.tensor_maps cimport encode_operand, encode_result, why_tma_cannot_address
-from fp8mm._planner.catalog cimport SKINNY, Variant, variants
-from fp8mm._planner.choice cimport GENERAL, PLAIN, TRANSCENDENTAL, cluster_size
+from fp8mm._planner.catalog cimport BLOCKWISE, COLUMNWISE, ROWWISE, SKINNY, Scales, Variant, variants
+from fp8mm._planner.choice cimport cluster_size
 
 cdef enum:
     PACKED_BYTES = 8  # A lane stores this much at once under PACKED_STORE.
     MOST_QUICK_TILES = 2048  # This keeps the reciprocal exact for any band of up to 512.
-
-
-cdef Epilogue epilogue_of(const GemmProblem* problem) noexcept nogil:
-    if problem.options.activation != NO_ACTIVATION:
-        return GENERAL if problem.options.activation == RELU else TRANSCENDENTAL
-    if problem.options.gated or has(problem, RESIDUAL) or element_bytes(problem.operands[OUT].dtype) != 2:
-        return GENERAL
-    return PLAIN
 
 
 cdef inline bint is_made_of_chunks(const GemmProblem* problem, const Tensor* tensor, int chunk_bytes) noexcept nogil:
@@ -49,23 +43,59 @@ cdef inline bint has_paired_residual(const GemmProblem* problem) noexcept nogil:
     return has(problem, RESIDUAL) and is_made_of_chunks(problem, residual, 2 * element_bytes(residual.dtype))
 
 
-cdef Finish pick_finish(const GemmProblem* problem, Store store) noexcept nogil:
+cdef Finish finish_of(const GemmProblem* problem) noexcept nogil:
+    """Classifies the epilogue. One whose results end up in a masked store is rolled whatever this says."""
     cdef int size = element_bytes(problem.operands[OUT].dtype)
-    if store == MASKED_STORE or size == 1:
-        return ROLLED_FINISH
     if problem.options.activation != NO_ACTIVATION:
         return ACTIVATED_FINISH if size == 2 and not has(problem, RESIDUAL) else ROLLED_FINISH
-    if problem.options.gated or (has(problem, RESIDUAL) and not has_paired_residual(problem)):
+    if size == 1 or problem.options.gated or (has(problem, RESIDUAL) and not has_paired_residual(problem)):
         return ROLLED_FINISH
     return ADDED_FINISH if size == 4 or has(problem, RESIDUAL) else PLAIN_FINISH
 
 
+cdef Scales scales_of(const GemmProblem* problem) noexcept nogil:
+    """A gated tile's columns lie in one block of each half only if the second half starts at half a block."""
+    if not problem.block_columns:
+        return ROWWISE
+    if problem.grouping == ALONG_N:  # Its tiles start anywhere in a block.
+        return COLUMNWISE
+    if problem.options.gated and row_length(&problem.operands[OUT]) % (SCALE_BLOCK // 2):
+        return COLUMNWISE
+    return BLOCKWISE if problem.block_columns == SCALE_BLOCK else COLUMNWISE
+
+
+cdef GemmShape shape_of(const GemmProblem* problem, bint is_fused) noexcept nogil:
+    cdef const Tensor* a = &problem.operands[A]
+    cdef const Tensor* out = &problem.operands[OUT]
+    return GemmShape(
+        m=out.shape[1] if matrix_axes_of(problem, OUT) else row_count(out),
+        n=ceil_div(tiled_columns(problem), problem.groups) if problem.grouping == ALONG_N else tiled_columns(problem),
+        k=row_length(a) // problem.groups if problem.grouping == ALONG_K else row_length(a),
+        groups=problem.groups,
+        grouping=BATCHED if problem.grouping == DENSE else problem.grouping,
+        a_format=format_of(problem, A),
+        b_format=format_of(problem, B),
+        is_fused=is_fused,
+        accumulation=problem.options.accumulation,
+        scales=scales_of(problem),
+        finish=finish_of(problem),
+        selects=False,
+        gated=problem.options.gated,
+        result_bytes=element_bytes(out.dtype),
+    )
+
+
 cdef Store pick_store(const GemmProblem* problem, const Tensor* out, const Choice* choice) noexcept nogil:
     cdef const Variant* variant = &variants[choice.variant]
+    cdef const Tensor* residual = &problem.operands[RESIDUAL]
+    cdef Finish finish = finish_of(problem)
     cdef int size = element_bytes(out.dtype)
-    cdef bint is_plain = epilogue_of(problem) == PLAIN
+    if variant.selects:
+        return MASKED_STORE
     if variant.schedule == SKINNY:
-        return PACKED_STORE if is_plain and is_made_of_chunks(problem, out, PACKED_BYTES) else MASKED_STORE
+        if finish == ROLLED_FINISH or size == 4 or (has(problem, RESIDUAL) and residual.dtype == FLOAT32):
+            return MASKED_STORE
+        return PACKED_STORE if is_made_of_chunks(problem, out, PACKED_BYTES) else MASKED_STORE
     cdef int narrowest = variant.warpgroup_columns % variant.piece_columns or variant.piece_columns
     # TMA moves and clips a store only in whole 16-byte chunks.
     if (
@@ -74,7 +104,7 @@ cdef Store pick_store(const GemmProblem* problem, const Tensor* out, const Choic
         and (narrowest >> problem.options.gated) * size % PITCH_BYTES == 0
     ):
         return TMA_STORE
-    return SHIFTED_STORE if is_plain and has_contiguous_rows(out) else MASKED_STORE
+    return SHIFTED_STORE if finish == PLAIN_FINISH and has_contiguous_rows(out) else MASKED_STORE
 
 
 cdef Status encode_operands(GemmParams* params, const GemmProblem* problem) noexcept nogil:
@@ -102,7 +132,7 @@ cdef Status set_result(GemmParams* params, const GemmProblem* problem) noexcept 
     find_matrices(out, matrix_axes_of(problem, OUT), &matrices)
     params.m, params.result_columns = matrices.rows, row_length(out)
     params.store = pick_store(problem, out, &params.choice)
-    params.finish = pick_finish(problem, params.store)
+    params.finish = ROLLED_FINISH if params.store == MASKED_STORE else finish_of(problem)
     if params.store != TMA_STORE:
         return success()
     cdef int whole = variant.piece_columns >> params.gated
@@ -145,7 +175,7 @@ cdef void set_schedule(GemmParams* params, const GemmProblem* problem) noexcept 
 
 
 cdef Status launch_gemm_kernel(
-    Device* device, const GemmProblem* problem, const Choice* choice, CUstream stream
+    Device* device, const GemmProblem* problem, const Choice* choice, CUstream stream, const Shortlist* shortlist=NULL
 ) noexcept nogil:
     cdef const Kernels* kernels
     cdef bint pushed
@@ -158,6 +188,8 @@ cdef Status launch_gemm_kernel(
     cdef GemmParams params
     memset(&params, 0, sizeof(params))
     params.choice = choice[0]
+    if shortlist != NULL:
+        params.shortlist = shortlist[0]
     set_operands(&params, problem)
     set_schedule(&params, problem)
     status = set_result(&params, problem)

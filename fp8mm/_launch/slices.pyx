@@ -13,6 +13,7 @@ from fp8mm._launch.rows cimport (
     Matrices, find_matrices, matrix_axes_of, operand_params, packed_bytes, packed_like, row_length
 )
 from fp8mm._launch.submit cimport Geometry, launch_kernel
+from fp8mm._planner.choice cimport most_slices
 
 cdef enum:
     MOST_SHARERS = 8
@@ -41,6 +42,11 @@ cdef Tensor sums_layout(const GemmProblem* problem, int slices, char* data) noex
 cdef size_t slice_sum_bytes(const GemmProblem* problem, int slices) noexcept nogil:
     cdef Tensor sums = sums_layout(problem, slices, NULL)
     return packed_bytes(&sums)
+
+
+cdef size_t most_slice_sum_bytes(const GemmProblem* problem, const GemmShape* shape) noexcept nogil:
+    """This is enough on any device."""
+    return slice_sum_bytes(problem, most_slices(shape)) if most_slices(shape) > 1 else 0
 
 
 cdef GemmProblem raw_sums_problem(const GemmProblem* problem, const Tensor* sums) noexcept nogil:

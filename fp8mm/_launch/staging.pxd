@@ -32,7 +32,7 @@ cdef struct GemmPlan:
     Choice choice
     Detour detours[ROLE_COUNT]  # These follow quantization.
     size_t quantize_offset  # Quantizing needs scratch memory of its own, which starts here.
-    size_t slices_offset  # The sums of the slices of K start here.
+    size_t sums_offset  # The sums of the slices of K start here, or what a selection keeps of its scores.
     # These two come last, since most calls have no use for them and leave them as they are.
     Quantization quantizations[2]
     Padding padding

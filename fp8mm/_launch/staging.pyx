@@ -7,14 +7,14 @@ from libc.string cimport memset
 from fp8mm._base.operands cimport CODES, OUT, PER_ROW, RMS_WEIGHT, SCALE_A, A, B, is_written, operand, scale_role
 from fp8mm._base.params cimport MASKED_STORE
 from fp8mm._base.problem cimport (
-    ALONG_K, ALONG_N, BATCHED, DENSE, SCALE_BLOCK, QuantizeProblem, has, quantizes_input, shares_codes
+    ALONG_K, DENSE, SCALE_BLOCK, QuantizeProblem, format_of, has, quantizes_input, shares_codes
 )
 from fp8mm._base.tensor cimport (
-    E4M3, FLOAT32, PITCH_BYTES, DType, ceil_div, dense_like, element_bytes, element_count, is_fp8, make_dense, swap_axes
+    E4M3, FLOAT32, PITCH_BYTES, ceil_div, dense_like, element_bytes, element_count, is_fp8, make_dense, swap_axes
 )
 from fp8mm._cuda.loader cimport success
 from fp8mm._launch.arena cimport Arena, any_scratch, close_arena, open_arena, reserve
-from fp8mm._launch.gemm cimport epilogue_of, launch_gemm_kernel, pick_store
+from fp8mm._launch.gemm cimport launch_gemm_kernel, pick_store, shape_of
 from fp8mm._launch.groups cimport describe_padding, launch_padding, plan_padding, use_padded
 from fp8mm._launch.hardware cimport find_hardware
 from fp8mm._launch.quantize cimport quantize_scratch_bytes, quantize_with_scratch
@@ -22,22 +22,18 @@ from fp8mm._launch.rows cimport (
     Matrices, find_matrices, has_aligned_rows, matrix_axes_of, packed_bytes, packed_like, row_count, row_length,
     tiled_columns
 )
-from fp8mm._launch.slices cimport launch_slices, slice_sum_bytes
+from fp8mm._launch.selection cimport has_few_scores, launch_selection, selection_bytes
+from fp8mm._launch.slices cimport launch_slices, most_slice_sum_bytes, slice_sum_bytes
 from fp8mm._launch.tensor_maps cimport UNEVEN_ROWS, why_tma_cannot_address
 from fp8mm._launch.walk cimport launch_copy
-from fp8mm._planner.catalog cimport BLOCKWISE, COLUMNWISE, ROWWISE, Scales, Variant, variants
-from fp8mm._planner.choice cimport GemmShape, Hardware, cluster_size, most_slices
+from fp8mm._planner.catalog cimport Variant, variants
+from fp8mm._planner.choice cimport GemmShape, Hardware, cluster_size
 from fp8mm._planner.search cimport choose
 
 from fp8mm._plan import Plan
 
 cdef enum:
     MOST_FUSED_K = 8192
-
-
-cdef inline DType format_of(const GemmProblem* problem, int role) noexcept nogil:
-    """Returns the format in which the tensor cores read A or B."""
-    return problem.operands[role].dtype if is_fp8(problem.operands[role].dtype) else E4M3
 
 
 cdef bint is_worth_fusing(const GemmProblem* problem) noexcept nogil:
@@ -52,6 +48,7 @@ cdef bint is_worth_fusing(const GemmProblem* problem) noexcept nogil:
         and problem.grouping == DENSE
         and format_of(problem, B) == E4M3  # Fused variants are compiled only for these weights.
         and not problem.block_columns and not has(problem, RMS_WEIGHT)
+        and (not problem.options.best or has_few_scores(problem))
     )
 
 
@@ -194,39 +191,8 @@ cdef void plan_detours(const GemmProblem* problem, GemmPlan* plan) noexcept nogi
             plan.detours[role].offset = reserve(&plan.scratch_bytes, packed_bytes(&layout))
 
 
-cdef Scales scales_of(const GemmProblem* problem) noexcept nogil:
-    """A gated tile's columns lie in one block of each half only if the second half starts at half a block."""
-    if not problem.block_columns:
-        return ROWWISE
-    if problem.grouping == ALONG_N:  # Its tiles start anywhere in a block.
-        return COLUMNWISE
-    if problem.options.gated and row_length(&problem.operands[OUT]) % (SCALE_BLOCK // 2):
-        return COLUMNWISE
-    return BLOCKWISE if problem.block_columns == SCALE_BLOCK else COLUMNWISE
-
-
-cdef GemmShape shape_of(const GemmProblem* problem, const GemmPlan* plan) noexcept nogil:
-    cdef const Tensor* a = &problem.operands[A]
-    cdef const Tensor* out = &problem.operands[OUT]
-    return GemmShape(
-        m=out.shape[1] if matrix_axes_of(problem, OUT) else row_count(out),
-        n=ceil_div(tiled_columns(problem), problem.groups) if problem.grouping == ALONG_N else tiled_columns(problem),
-        k=row_length(a) // problem.groups if problem.grouping == ALONG_K else row_length(a),
-        groups=problem.groups,
-        grouping=BATCHED if problem.grouping == DENSE else problem.grouping,
-        a_format=format_of(problem, A),
-        b_format=format_of(problem, B),
-        is_fused=plan.is_fused,
-        accumulation=problem.options.accumulation,
-        scales=scales_of(problem),
-        epilogue=epilogue_of(problem),
-        gated=problem.options.gated,
-        result_bytes=element_bytes(out.dtype),
-    )
-
-
 cdef bint start_plan(const GemmProblem* problem, GemmPlan* plan, GemmShape* shape) noexcept nogil:
-    """Plans what does not depend on the device. Returns whether there is anything to launch."""
+    """Plans what does not depend on the device. Returns whether there is a kernel left to choose."""
     cdef GemmProblem padded
     memset(plan, 0, <char*>plan.quantizations - <char*>plan)
     plan.is_empty = element_count(&problem.operands[OUT]) == 0
@@ -240,15 +206,18 @@ cdef bint start_plan(const GemmProblem* problem, GemmPlan* plan, GemmShape* shap
     plan.is_fused = is_worth_fusing(problem)
     plan_quantizations(problem, plan)
     plan_detours(problem, plan)
-    shape[0] = shape_of(problem, plan)
+    if problem.options.best:
+        plan.sums_offset = reserve(&plan.scratch_bytes, selection_bytes(problem, plan.is_fused))
+        return False
+    shape[0] = shape_of(problem, plan.is_fused)
     return True
 
 
 cdef size_t gemm_scratch_bytes(const GemmProblem* problem) noexcept nogil:
     cdef GemmPlan plan
     cdef GemmShape shape
-    if start_plan(problem, &plan, &shape) and most_slices(&shape) > 1:
-        reserve(&plan.scratch_bytes, slice_sum_bytes(problem, most_slices(&shape)))
+    if start_plan(problem, &plan, &shape):
+        reserve(&plan.scratch_bytes, most_slice_sum_bytes(problem, &shape))
     return plan.scratch_bytes
 
 
@@ -262,7 +231,7 @@ cdef Status plan_gemm(Device* device, const GemmProblem* problem, GemmPlan* plan
         return status
     choose(hardware, &shape, &plan.choice)
     if plan.choice.k_slices > 1:
-        plan.slices_offset = reserve(&plan.scratch_bytes, slice_sum_bytes(problem, plan.choice.k_slices))
+        plan.sums_offset = reserve(&plan.scratch_bytes, slice_sum_bytes(problem, plan.choice.k_slices))
     return status
 
 
@@ -315,8 +284,10 @@ cdef Status run_through_scratch(
     for role in range(ROLE_COUNT):
         if not status.code and plan.detours[role].reason != NULL:
             status = take_detour(device, &staged, role, scratch + plan.detours[role].offset, stream)
-    if not status.code and plan.choice.k_slices > 1:
-        status = launch_slices(device, &staged, &plan.choice, scratch + plan.slices_offset, stream)
+    if not status.code and problem.options.best:
+        status = launch_selection(device, &staged, plan.is_fused, scratch + plan.sums_offset, stream)
+    elif not status.code and plan.choice.k_slices > 1:
+        status = launch_slices(device, &staged, &plan.choice, scratch + plan.sums_offset, stream)
     elif not status.code:
         status = launch_gemm_kernel(device, &staged, &plan.choice, stream)
     if not status.code and plan.detours[OUT].reason != NULL:

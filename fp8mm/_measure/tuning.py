@@ -11,7 +11,7 @@ from fp8mm._planner import catalog, search
 # These are in the order of their C enumerations.
 ACCUMULATIONS = ("accurate", "fast", "invariant")
 GROUPINGS = ("dense", "batched", "along_m", "along_n", "along_k")
-EPILOGUES = ("plain", "general", "transcendental")
+FINISHES = ("plain", "activated", "added", "rolled")
 RESULT_BYTES = {"e4m3": 1, "e5m2": 1, "bfloat16": 2, "float16": 2, "float32": 4}
 GATED_COLUMNS = 16  # A gated N is padded to a multiple of this.
 VARIANTS = catalog.variant_entries()
@@ -46,6 +46,7 @@ def candidates(
     grouping: str = "batched",
     formats: tuple[str, str] = ("e4m3", "e4m3"),
     is_fused: bool = False,
+    selects: bool = False,
     accumulation: str = "accurate",
     scales: str = "rowwise",
     activation: str | None = None,
@@ -56,8 +57,12 @@ def candidates(
 ) -> list[Candidate]:
     """The planner's own choice comes first. `hardware` defaults to GPU 0's."""
     result_bytes = RESULT_BYTES[out_dtype]
-    is_plain = not (activation or gated or has_residual) and result_bytes == 2
-    epilogue = "plain" if is_plain else "general" if activation in (None, "relu") else "transcendental"
+    if activation:
+        finish = "activated" if result_bytes == 2 and not has_residual else "rolled"
+    elif result_bytes == 1 or gated or (has_residual and (n % 2 or grouping == "along_n")):
+        finish = "rolled"
+    else:
+        finish = "added" if result_bytes == 4 or has_residual else "plain"
     shape = {
         "m": m,
         "n": -(-n // GATED_COLUMNS) * GATED_COLUMNS if gated else n,
@@ -69,7 +74,8 @@ def candidates(
         "is_fused": is_fused,
         "accumulation": ACCUMULATIONS.index(accumulation),
         "scales": catalog.SCALES_CODES[scales],
-        "epilogue": EPILOGUES.index(epilogue),
+        "finish": FINISHES.index(finish),
+        "selects": selects,
         "gated": gated,
         "result_bytes": result_bytes,
     }

@@ -26,6 +26,7 @@ cdef struct Variant:
     bint promotes
     bint overlaps
     bint is_fused  # It quantizes a single row of floats itself.
+    bint selects  # It keeps only each row's best results.
     DType a_format, b_format
     int tile_m, tile_n, mma_columns
     int blocks_per_sm  # Its registers allow at most this many.

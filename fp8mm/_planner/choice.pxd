@@ -1,6 +1,6 @@
 # What the planner is given. What it decides is a Choice, which kernels/params.h defines.
 
-from fp8mm._base.params cimport BLOCK_K, Choice
+from fp8mm._base.params cimport BLOCK_K, Choice, Finish
 from fp8mm._base.problem cimport ALONG_M, INVARIANT, Accumulation, Grouping, is_ragged
 from fp8mm._base.tensor cimport DType, ceil_div
 from fp8mm._planner.catalog cimport Scales, variants
@@ -26,13 +26,6 @@ cdef struct Hardware:
     int clusters_at_once[MAX_CLUSTER + 1]
 
 
-# These are the kinds of epilogue that differ in cost.
-cdef enum Epilogue:
-    PLAIN  # It scales, adds the bias, and rounds to 16 bits.
-    GENERAL
-    TRANSCENDENTAL
-
-
 # All fields are ints, so that two shapes compare bytewise.
 cdef struct GemmShape:
     int m  # These are the rows of one matrix, or those of all groups along M together.
@@ -43,7 +36,8 @@ cdef struct GemmShape:
     bint is_fused  # The GEMM kernel is to quantize a itself.
     Accumulation accumulation
     Scales scales
-    Epilogue epilogue
+    Finish finish
+    bint selects  # Only each row's best results are kept.
     bint gated
     int result_bytes  # This is the size of one element.
 

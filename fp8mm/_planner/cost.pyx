@@ -7,11 +7,11 @@ The limits are the busiest SM (its tensor cores, its loads, their latency), memo
 from libc.math cimport ceil, expm1, sqrt
 from libc.stdlib cimport free, malloc
 
-from fp8mm._base.params cimport BLOCK_K
+from fp8mm._base.params cimport ACTIVATED_FINISH, BLOCK_K, PLAIN_FINISH, ROLLED_FINISH
 from fp8mm._base.tensor cimport ceil_div
 from fp8mm._planner.catalog cimport COOPERATIVE, MAX_VARIANTS, PINGPONG, SKINNY, Variant, variant_count, variants
 from fp8mm._planner.choice cimport (
-    CACHED_BYTES, PLAIN, TRANSCENDENTAL, cluster_rows, cluster_size, has_ragged_rows, most_k_blocks, warp_result_bytes
+    CACHED_BYTES, cluster_rows, cluster_size, has_ragged_rows, most_k_blocks, warp_result_bytes
 )
 
 import json
@@ -236,11 +236,13 @@ cdef inline double cluster_microseconds(const Choice* choice) noexcept nogil:
 cdef inline double store_microseconds(const GemmShape* shape, const Choice* choice) noexcept nogil:
     """Returns what a tile's epilogue costs beyond a plain one whose results all fit in the warp buffers."""
     cdef const Variant* variant = &variants[choice.variant]
-    cdef bint is_skinny = variant.schedule == SKINNY
+    cdef bint is_masked = shape.finish == ROLLED_FINISH or shape.result_bytes == 4 or choice.k_slices > 1
     cdef double per_area = 0
-    if shape.epilogue != PLAIN or choice.k_slices > 1:
-        per_area = rates.skinny_general_per_area if is_skinny else rates.general_per_area
-    if shape.epilogue == TRANSCENDENTAL and choice.k_slices == 1:
+    if is_masked and variant.schedule == SKINNY:
+        per_area = rates.skinny_general_per_area
+    elif is_masked or shape.finish != PLAIN_FINISH:
+        per_area = rates.general_per_area
+    if shape.finish == ACTIVATED_FINISH and choice.k_slices == 1:
         per_area += rates.activation_per_area / (1 << shape.gated)
     cdef int unbuffered = max(0, warp_result_bytes(shape, choice) - choice.warp_buffer_bytes)
     return per_area * area_of(variant) + rates.unbuffered_per_kb * unbuffered / 1024

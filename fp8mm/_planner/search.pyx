@@ -50,8 +50,9 @@ pthread_mutex_init(&cache_lock, NULL)
 
 
 cdef inline int64_t most_cluster_tiles(const GemmShape* shape, const Choice* choice) noexcept nogil:
-    if has_ragged_rows(shape):  # Every group may end in a partial tile.
-        return <int64_t>(choice.cluster_tiles_m + shape.groups) * choice.cluster_tiles_n
+    cdef int64_t begun = min(shape.m, shape.groups + 1)  # The rows past the last offset count as a group.
+    if has_ragged_rows(shape):  # A group's first row begins a tile, and after that it takes a whole tile's rows.
+        return (begun + (shape.m - begun) // cluster_rows(choice)) * choice.cluster_tiles_n
     cdef int tiles_n = choice.cluster_tiles_n + (shape.grouping == ALONG_N)
     return <int64_t>choice.cluster_tiles_m * tiles_n * shape.groups * choice.k_slices
 
@@ -140,7 +141,7 @@ cdef void try_stages(Search* search, Choice* choice) noexcept nogil:
     """Divides shared memory between the stages and the warp buffers, which hold split sums and then results."""
     cdef const Variant* variant = &variants[choice.variant]
     cdef int inbox = ceil_div((choice.split_k - 1) * variant.warp_sum_bytes, BUFFER_STEP) * BUFFER_STEP
-    cdef int least = max(inbox, 0 if variant.schedule == SKINNY else SLAB_ROWS * variant.strip_columns * 2)
+    cdef int least = max(inbox, SLAB_ROWS * variant.strip_columns * 2 if variant.warp_result_bytes else 0)
     cdef int room = (search.hardware.shared_bytes_per_block + RESERVED_SHARED_BYTES) // choice.blocks_per_sm
     choice.input_bytes = fused_input_bytes(search.shape, choice) if search.shape.is_fused else 0
     choice.warp_buffers = ceil_div(variant.consumer_warps, choice.split_k)
@@ -167,12 +168,18 @@ cdef bint try_occupancies(Search* search, Choice* choice) noexcept nogil:
     return fits
 
 
+cdef inline bint may_split(const GemmShape* shape, const Variant* variant) noexcept nogil:
+    """A row's bits must not depend on its place in its group. Only under the skinny schedule are all added alike."""
+    if has_ragged_rows(shape):
+        return shape.accumulation != INVARIANT and variant.schedule == SKINNY
+    return shape.accumulation != INVARIANT and not is_ragged(shape.grouping) and variant.schedule != PINGPONG
+
+
 cdef void try_splits(Search* search, Choice* choice) noexcept nogil:
     cdef const GemmShape* shape = search.shape
     cdef int k_blocks = ceil_div(shape.k, BLOCK_K), split
     cdef int most = min(MAX_CLUSTER >> (choice.log_cluster_m + choice.log_cluster_n), k_blocks)
-    cdef bint may_divide = shape.accumulation != INVARIANT and not is_ragged(shape.grouping)
-    if not may_divide or variants[choice.variant].schedule == PINGPONG:
+    if not may_split(shape, &variants[choice.variant]):
         most = 1
     for split in range(1, max(1, most) + 1):
         choice.split_k, choice.k_slices = split, 1
@@ -212,10 +219,10 @@ cdef inline bint suits(const Variant* variant, const GemmShape* shape) noexcept 
     """Every kind of product that the checks allow has a promoted variant of at most 16 rows, so one always does."""
     return (
         variant.a_format == shape.a_format and variant.b_format == shape.b_format
-        and variant.is_fused == shape.is_fused
+        and variant.is_fused == shape.is_fused and variant.selects == shape.selects
         and (variant.scales == shape.scales or (variant.scales == COLUMNWISE and shape.scales == BLOCKWISE))
         and (variant.promotes or shape.accumulation == FAST)
-        and variant.tile_m // 2 < max(shape.m, 16)
+        and (variant.tile_m // 2 < max(shape.m, 16) or variant.selects)
     )
 
 

@@ -5,6 +5,7 @@
 #include "gemm/config.cuh"
 #include "gemm/storage.cuh"
 #include "ptx/global.cuh"
+#include "ptx/tma.cuh"
 
 namespace gemm {
 
@@ -17,34 +18,46 @@ class ScaleLoader {
   // Scales outside the arrays are not loaded. The stale ones in their place feed only sums that are never stored.
   DEVICE void warp_load(const Tile& tile) {
     const OperandParams &a = params_.operands[SCALE_A], &b = params_.operands[SCALE_B];
-    const int in_chunk = ptx::lane_index() % kChunkBlocks, entry = ptx::lane_index() / kChunkBlocks;
-    const char* a_start = address_of(a, tile.group, tile.m + entry, tile.first_block + in_chunk);
-    const char* b_start = address_of(b, tile.group, tile.first_block + in_chunk, 0);
+    const int in_run = ptx::lane_index() % kRunBlocks, entry = ptx::lane_index() / kRunBlocks;
+    const char* a_start = address_of(a, tile.group, tile.m + entry, tile.first_block + in_run);
+    const char* b_start = address_of(b, tile.group, tile.first_block + in_run, 0);
+    const bool is_bulk = suits_bulk_copies(a, tile);
     ROLLED
-    for (int left = tile.k_blocks; left > 0; left -= kChunkBlocks, slots_.advance()) {
-      auto& block = ring_.chunks[slots_.stage()][in_chunk];
-      const int rows = in_chunk < left ? tile.row_end - tile.m - entry : 0;
+    for (int left = tile.k_blocks; left > 0; left -= kRunBlocks, slots_.advance()) {
+      auto& block = ring_.runs[slots_.stage()][in_run];
+      const int rows = in_run < left ? tile.row_end - tile.m - entry : 0;
       slots_.wait_empty();
       copy<Ring::kBEntries>(block.b + entry, b.dtype, [&](int further) {
         const WeightRow row(params_, tile.n + column_of(entry + further));
         return Source{b_start + (row.index >> params_.log_block_columns) * b.column_stride,
-                      in_chunk < left && row.rows_left > 0 && entry + further < Ring::kBEntries};
+                      in_run < left && row.rows_left > 0 && entry + further < Ring::kBEntries};
       });
-      const char* next = a_start;
-      copy<Config::kTileM>(block.a + entry, a.dtype, [&](int further) {
-        const Source source{next, further < rows};
-        next += kEntriesAtOnce * a.row_stride;
-        return source;
-      });
+      if (!is_bulk) {
+        const char* next = a_start;
+        copy<Config::kTileM>(block.a + entry, a.dtype, [&](int further) {
+          const Source source{next, further < rows};
+          next += kEntriesAtOnce * a.row_stride;
+          return source;
+        });
+      } else if (entry == 0 && rows > 0) {
+        ptx::barrier_expect(slots_.full_barrier(), rows * sizeof(float));
+        ptx::bulk_copy(ptx::shared_address(block.a), a_start, rows * sizeof(float), slots_.full_barrier());
+      }
       ptx::barrier_track_copies(slots_.full_barrier());
       slots_.warp_commit();
-      a_start += kChunkBlocks * a.column_stride, b_start += kChunkBlocks * b.row_stride;
+      a_start += kRunBlocks * a.column_stride, b_start += kRunBlocks * b.row_stride;
     }
   }
 
  private:
   using Ring = ScaleRing<Config>;
-  static constexpr int kChunkBlocks = Ring::kChunkBlocks, kEntriesAtOnce = 32 / kChunkBlocks;
+  static constexpr int kRunBlocks = Config::kRunBlocks, kEntriesAtOnce = 32 / kRunBlocks;
+
+  static DEVICE bool suits_bulk_copies(const OperandParams& a, const Tile& tile) {
+    const u32 start = reinterpret_cast<u64>(address_of(a, tile.group, tile.m, 0));
+    return Config::kTileM > 64 && a.dtype == FLOAT32 && a.row_stride == sizeof(float) &&
+           (start | a.column_stride | (tile.row_end - tile.m) * sizeof(float)) % 16 == 0;
+  }
 
   struct Source {
     const char* address;
@@ -89,36 +102,33 @@ class ScaleLoader {
 // The mainloop's policy for adding a partial sum to its total. Rowwise scales play no part in that.
 template <class Config, bool = Config::kScalesBlocks>
 struct Promotion {
-  struct BlockScales {
-    DEVICE float add(float partial, float total, int, int) const { return total + partial; }
+  struct Multipliers {
+    DEVICE float add(float partial, float total, int) const { return total + partial; }
   };
 
   DEVICE Promotion(Storage<Config>&, int) {}
-  static DEVICE bool starts_chunk(u32) { return false; }
-  DEVICE void wait_for_chunk() const {}
-  DEVICE BlockScales read() const { return {}; }
-  DEVICE void warp_release_chunk() {}
+  DEVICE void wait_for_run() const {}
+  DEVICE Multipliers read(int, int) const { return {}; }
+  DEVICE void warp_release_run() {}
 };
 
 template <class Config>
 class Promotion<Config, true> {
   using Ring = ScaleRing<Config>;
+  static_assert(Config::kColumnBlocks == 1);
   // Along these sides of the MMA each row or column has a scale. Along the others, each segment has a pair.
   static constexpr bool kIsFineDown = !Config::kSwapped || Config::kScalesColumns;
   static constexpr bool kIsFineAcross = Config::kSwapped || Config::kScalesColumns;
   static constexpr int kPairs = Config::kWarpgroupColumns / (kIsFineAcross ? 8 : Ring::kSegmentColumns);
 
  public:
-  // These are the scales that a thread needs for one block of K.
-  struct BlockScales {
-    float down[Config::kRowBlocks][2];
-    float2 across[kPairs];
+  // These are the distinct products of scales that a thread needs for one partial sum: each pair's, for its two rows.
+  struct Multipliers {
+    float products[4 * kPairs];
 
-    // It adds sum `i` of a row block. The compiler makes each distinct product once.
-    DEVICE float add(float partial, float total, int row_block, int i) const {
-      const float2 pair = across[kIsFineAcross ? i / 4 : 2 * i / Ring::kSegmentColumns];
-      const float product = __fmul_rn(down[row_block][i / 2 % 2], (kIsFineAcross ? i : i / 4) % 2 ? pair.y : pair.x);
-      return __fmaf_rn(partial, product, total);
+    DEVICE float add(float partial, float total, int i) const {
+      const int index = kIsFineAcross ? i : 2 * i / Ring::kSegmentColumns * 4 + (i & 2) + i / 4 % 2;
+      return __fmaf_rn(partial, products[index], total);
     }
   };
 
@@ -131,31 +141,25 @@ class Promotion<Config, true> {
     static_assert(kIsFineDown || Ring::kSegmentColumns == Config::kTileN);
   }
 
-  static DEVICE bool starts_chunk(u32 block) { return block % Ring::kChunkBlocks == 0; }
+  DEVICE void wait_for_run() const { slots_.wait_full(); }
 
-  DEVICE void wait_for_chunk() {
-    slots_.wait_full();
-    const auto& first = ring_.chunks[slots_.stage()][0];
-    next_down_ = (Config::kSwapped ? first.b : first.a) + down_;
-    next_across_ = (Config::kSwapped ? first.a : first.b) + across_;
+  // The products are pinned, so that they are made while an MMA runs, and not between two.
+  DEVICE Multipliers read(int in_run, int row_block) const {
+    const auto& block = ring_.runs[slots_.stage()][in_run];
+    const float* down = (Config::kSwapped ? block.b : block.a) + down_ + row_block * Config::kRowBlockStride;
+    const float* across = (Config::kSwapped ? block.a : block.b) + across_;
+    const float rows[] = {down[0], down[kIsFineDown ? 8 : 1]};
+    Multipliers multipliers;
+    UNROLL
+    for (int i = 0; i < 4 * kPairs; ++i) {
+      const float2 pair = *reinterpret_cast<const float2*>(across + i / 4 * (kIsFineAcross ? 8 : 2));
+      multipliers.products[i] = __fmul_rn(rows[i / 2 % 2], i % 2 ? pair.y : pair.x);
+    }
+    ptx::pin_registers(multipliers.products);
+    return multipliers;
   }
 
-  // Returns the scales of the chunk's next block.
-  DEVICE BlockScales read() {
-    constexpr int kStep = sizeof(typename Ring::Block) / sizeof(float);
-    const float *down = next_down_, *across = next_across_;
-    next_down_ += kStep, next_across_ += kStep;
-    BlockScales scales;
-    UNROLL
-    for (int i = 0; i < 2 * Config::kRowBlocks; ++i)
-      scales.down[i / 2][i % 2] = down[i / 2 * Config::kRowBlockStride + i % 2 * (kIsFineDown ? 8 : 1)];
-    UNROLL
-    for (int i = 0; i < kPairs; ++i)
-      scales.across[i] = *reinterpret_cast<const float2*>(across + i * (kIsFineAcross ? 8 : 2));
-    return scales;
-  }
-
-  DEVICE void warp_release_chunk() {
+  DEVICE void warp_release_run() {
     slots_.warp_release();
     slots_.advance();
   }
@@ -164,7 +168,6 @@ class Promotion<Config, true> {
   Ring& ring_;
   Pipeline<Ring::kSlots> slots_;
   int down_, across_;
-  const float *next_down_, *next_across_;
 };
 
 }  // namespace gemm

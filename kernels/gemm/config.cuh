@@ -29,14 +29,16 @@ __host__ __device__ constexpr int staged_bytes(int row_bytes) { return ceil_div(
 
 // "Rows" and "columns" are the MMA's: M and N, or N and M under the skinny schedule.
 template <Schedule Kind, Summation Sum, Scales Scaling, int TileM, int TileN, int WarpgroupsDown, int WarpgroupsAcross,
-          int MmaColumns, int BlocksPerSm, bool Fused>
+          int MmaColumns, int BlocksPerSm, bool Fused, bool Selects>
 struct Config {
   static constexpr bool kSwapped = Kind == Schedule::kSkinny, kPingPong = Kind == Schedule::kPingPong;
   static constexpr bool kFused = Fused;  // it quantizes a itself, so its stages hold only b
   static_assert(!Fused || (kSwapped && TileM == SWIZZLE_ROWS));
+  static constexpr bool kSelects = Selects;  // It keeps each row's best results, and has no other epilogue.
   static constexpr Summation kSummation = Sum;
-  // A partial sum in flight across a loop's edge makes the compiler serialize every MMA, so overlap comes in runs.
-  static constexpr int kOverlapRun = 4;
+  // A partial sum in flight across a loop's edge makes the compiler serialize every MMA, so overlap comes in runs of
+  // this many blocks of K. So do block scales.
+  static constexpr int kRunBlocks = 4;
   static constexpr bool kScalesBlocks = Scaling != Scales::kRowwise, kScalesColumns = Scaling == Scales::kColumnwise;
   static_assert(!kScalesBlocks || (Sum != Summation::kFast && !Fused));
   static constexpr int kTileM = TileM, kTileN = TileN, kBlocksPerSm = BlocksPerSm;
@@ -69,7 +71,8 @@ struct Config {
 
   static constexpr int kABytes = Fused ? 0 : TileM * BLOCK_K, kStageBytes = kABytes + TileN * BLOCK_K;
   static constexpr int kWarpSumBytes = 32 * sizeof(Sums);
-  static constexpr int kWarpResultBytes = kSwapped ? 0 : kRowBlocks * staged_bytes(2 * kWarpgroupColumns);
+  static constexpr bool kStagesResults = !kSwapped && !Selects;
+  static constexpr int kWarpResultBytes = !kStagesResults ? 0 : kRowBlocks * staged_bytes(2 * kWarpgroupColumns);
 
   // A warp finishes a strip at a time in a plain epilogue, and a piece at a time in a rolled one. Block scales leave
   // the largest tiles shared memory for only half a strip.

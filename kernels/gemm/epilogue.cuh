@@ -1,6 +1,7 @@
 // Scales a warp's sums and stores them. Warps work alone, so no barrier is wider than a warp.
 #pragma once
 
+#include "gemm/select.cuh"
 #include "gemm/store_packed.cuh"
 #include "gemm/store_pieces.cuh"
 #include "gemm/store_strips.cuh"
@@ -9,8 +10,10 @@ namespace gemm {
 
 template <class Config>
 DEVICE void warp_store(const WarpTile<Config>& part, typename Config::Sums& sums, char* buffer) {
-  if constexpr (!Config::kSwapped) warp_wait_for_buffer();
-  if (__builtin_expect(part.params.finish == ROLLED_FINISH, 0)) {
+  if constexpr (Config::kStagesResults) warp_wait_for_buffer();
+  if constexpr (Config::kSelects) {
+    warp_select(part, sums);
+  } else if (__builtin_expect(part.params.finish == ROLLED_FINISH, 0)) {
     warp_store_pieces(part, sums, buffer);
   } else if constexpr (Config::kSwapped) {
     warp_store_packed(part, sums);

@@ -6,6 +6,7 @@
 #include "gemm/storage.cuh"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/global.cuh"
+#include "shortlist.cuh"
 
 namespace gemm {
 
@@ -68,6 +69,15 @@ DEVICE void warp_prefetch_residual(const GemmParams& params, const Tile& tile) {
   }
 }
 
+// A floor that L1 has kept for a while is only lower than it could be.
+template <class Config>
+DEVICE void warp_load_floors(const GemmParams& params, const Tile& tile, TileFactors<Config>& factors) {
+  ROLLED
+  for (int row = ptx::lane_index(); row < tile.row_end - tile.m; row += 32)
+    ptx::copy_pair(ptx::shared_address(&factors.floors[row]), floor_of(params.shortlist, tile.m + row));
+  ptx::wait_for_copies();
+}
+
 // `on_tile(tile)` comes first, because the tile's factors must wait for the previous tile's epilogue.
 template <class Config, class Callback>
 DEVICE void warp_load_tile_factors(const GemmParams& params, Storage<Config>& storage, Callback on_tile) {
@@ -98,9 +108,10 @@ DEVICE void warp_load_tile_factors(const GemmParams& params, Storage<Config>& st
       scale_b.warp_store(factors.scale_b);
     }
     bias.warp_store(factors.bias);
+    if constexpr (Config::kSelects) warp_load_floors(params, tile, factors);
     if (ptx::lane_index() == 0) factors.tile = tile;
     slots.warp_commit();
-    if (has(params, RESIDUAL)) warp_prefetch_residual<Config>(params, tile);
+    if (!Config::kSelects && has(params, RESIDUAL)) warp_prefetch_residual<Config>(params, tile);
     announcements.warp_release();
   }
 }

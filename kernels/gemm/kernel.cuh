@@ -59,7 +59,7 @@ DEVICE void warpgroup_consume(const GemmParams& params, Storage<Config>& storage
     mainloop.warpgroup_multiply(sums, k_blocks, rows - Config::first_row(tile_warp), [&] {
       if constexpr (Config::kPingPong) turns.warp_pass();
     });
-    if constexpr (!Config::kPingPong) {
+    if constexpr (!Config::kPingPong && !Config::kSelects) {
       const bool is_rehearsal = Config::kSwapped && k_blocks == 0;
       if (params.choice.split_k > 1 && !is_rehearsal && !warp_reduce_split(sums, params, storage, place, warp, buffer))
         break;
@@ -69,7 +69,7 @@ DEVICE void warpgroup_consume(const GemmParams& params, Storage<Config>& storage
     warp_store(WarpTile<Config>(params, storage.factors[team], tile_warp), sums, storage.warp_buffer(params, buffer));
     slots.warp_release();
   }
-  if constexpr (!Config::kSwapped) warp_wait_for_buffer();
+  if constexpr (Config::kStagesResults) warp_wait_for_buffer();
 }
 
 template <class Config>

@@ -41,7 +41,7 @@ class Mainloop {
     } else {
       if constexpr (Config::kSummation == Summation::kOverlapped) {
         ROLLED
-        for (; k_blocks >= kOverlapRun; k_blocks -= kOverlapRun) multiply_overlapped(sums);
+        for (; k_blocks >= kRunBlocks; k_blocks -= kRunBlocks) multiply_overlapped(sums);
       }
       multiply_promoted<kPartials>(sums, k_blocks);
       on_issued();
@@ -52,11 +52,11 @@ class Mainloop {
 
  private:
   using Partial = float[Config::kMmaColumns / 2];
-  using BlockScales = typename Promotion<Config>::BlockScales;
+  using Multipliers = typename Promotion<Config>::Multipliers;
   static constexpr int kRowsOffset = Config::kSwapped ? Config::kABytes : 0;
   static constexpr int kColumnsOffset = Config::kSwapped ? 0 : Config::kABytes;
   static constexpr int kPartials = Config::kRowBlocks * Config::kColumnBlocks;
-  static constexpr int kOverlapRun = Config::kOverlapRun;
+  static constexpr int kRunBlocks = Config::kRunBlocks;
 
   // The totals are first needed when the first MMA has finished, so they are cleared while it runs. The largest have no
   // registers to spare for that.
@@ -98,7 +98,7 @@ class Mainloop {
   }
 
   template <int Pending, int Partials = kPartials>
-  DEVICE void promote(Sums& sums, Partial& partial, int index, const BlockScales& scales, u32 empty_barrier) const {
+  DEVICE void promote(Sums& sums, Partial& partial, int index, const Multipliers& scales, u32 empty_barrier) const {
     ptx::warpgroup_wait<Pending>();
     ptx::pin_registers(partial);
     if (index == Partials - 1) release(empty_barrier);
@@ -107,39 +107,50 @@ class Mainloop {
     UNROLL
     for (int i = 0; i < Config::kMmaColumns / 2; ++i) {
       float& total = sums[row_block][Config::place_of_sum(first + i)];
-      total = scales.add(partial[i], total, row_block, first + i);
+      total = scales.add(partial[i], total, i);
     }
   }
 
   // The tensor cores work for the other warpgroup while this one adds. That leaves no time for anything else between
-  // two MMAs, so the next block's stage and scales are fetched while the last one runs.
+  // two MMAs, so scales are read, and the next stage is awaited, while an MMA runs.
+  template <int Partials>
+  DEVICE void multiply_block(Sums& sums, int in_run, bool is_first, bool is_last, bool ends_run) {
+    Partial partial;
+    const u32 empty_barrier = operands_.empty_barrier();
+    UNROLL
+    for (int index = 0; index < Partials; ++index) {
+      start_partial(partial, index);
+      if (kClearsLate && Partials == kPartials && index == 0 && is_first) clear(sums);
+      if (index == 0 && in_run == 0) promotion_.wait_for_run();
+      const Multipliers scales = promotion_.read(in_run, index);
+      if (index == Partials - 1) {
+        if (ends_run) promotion_.warp_release_run();
+        advance();
+        if (!is_last) operands_.wait_full();
+      }
+      promote<0, Partials>(sums, partial, index, scales, empty_barrier);
+    }
+  }
+
   template <int Partials>
   DEVICE void multiply_promoted(Sums& sums, int k_blocks) {
     if (k_blocks <= 0) return;
-    Partial partial;
-    promotion_.wait_for_chunk();
-    BlockScales next = promotion_.read();
     operands_.wait_full();
-    ROLLED
-    for (int block = 0; block < k_blocks; ++block) {
-      const u32 empty_barrier = operands_.empty_barrier();
-      const BlockScales scales = next;
-      UNROLL
-      for (int index = 0; index < Partials; ++index) {
-        start_partial(partial, index);
-        if (kClearsLate && Partials == kPartials && index == 0 && block == 0) clear(sums);
-        if (index == Partials - 1) {
-          advance();
-          if (block + 1 < k_blocks) {
-            operands_.wait_full();
-            if (promotion_.starts_chunk(block + 1)) promotion_.warp_release_chunk(), promotion_.wait_for_chunk();
-            next = promotion_.read();
-          }
+    int block = 0;
+    if constexpr (Config::kScalesBlocks && Config::kSummation == Summation::kPromoted) {
+      ROLLED
+      for (; block + kRunBlocks <= k_blocks; block += kRunBlocks) {
+        UNROLL
+        for (int i = 0; i < kRunBlocks; ++i) {
+          const bool ends_run = i == kRunBlocks - 1;
+          multiply_block<Partials>(sums, i, i == 0 && block == 0, ends_run && block + kRunBlocks == k_blocks, ends_run);
         }
-        promote<0, Partials>(sums, partial, index, scales, empty_barrier);
       }
     }
-    promotion_.warp_release_chunk();
+    // With block scales, less than a run is left.
+    ROLLED
+    for (; block < k_blocks; ++block)
+      multiply_block<Partials>(sums, block % kRunBlocks, block == 0, block + 1 >= k_blocks, block + 1 >= k_blocks);
   }
 
   // A branch between two MMAs would stall the tensor cores, so each count of row blocks has a loop of its own.
@@ -158,7 +169,7 @@ class Mainloop {
   DEVICE void pass_stages(int k_blocks) {
     ROLLED
     for (int block = 0; block < k_blocks; ++block, advance()) {
-      if (promotion_.starts_chunk(block)) promotion_.wait_for_chunk(), promotion_.warp_release_chunk();
+      if (block % kRunBlocks == 0) promotion_.wait_for_run(), promotion_.warp_release_run();
       operands_.wait_full();
       __syncwarp();  // A lane that came late could otherwise miss the stage's phase.
       release(operands_.empty_barrier());
@@ -166,9 +177,9 @@ class Mainloop {
   }
 
   DEVICE void multiply_overlapped(Sums& sums) {
-    constexpr int kSteps = kOverlapRun * kPartials;
+    constexpr int kSteps = kRunBlocks * kPartials;
     Partial partials[2];
-    BlockScales scales;
+    Multipliers scales;
     u32 previous = 0;
     UNROLL
     for (int step = 0; step < kSteps; ++step) {
@@ -176,12 +187,12 @@ class Mainloop {
       if (index == 0) operands_.wait_full();
       start_partial(partials[step % 2], index);
       if (step > 0) promote<1>(sums, partials[(step - 1) % 2], (step - 1) % kPartials, scales, previous);
-      if (step == 0) promotion_.wait_for_chunk();
-      if (index == 0) scales = promotion_.read();
+      if (step == 0) promotion_.wait_for_run();
+      scales = promotion_.read(step / kPartials, index);
       previous = operands_.empty_barrier();
       if (index == kPartials - 1) advance();
     }
-    promotion_.warp_release_chunk();
+    promotion_.warp_release_run();
     promote<0>(sums, partials[(kSteps - 1) % 2], kPartials - 1, scales, previous);
   }
 

@@ -17,6 +17,7 @@ struct alignas(16) TileFactors {
   static constexpr int kColumns = Config::kTileN + Config::kWarpgroupColumns % Config::kPieceColumns;
   float bias[kColumns];
   float scale_b[Config::kScalesBlocks ? 1 : kColumns], scale_a[Config::kScalesBlocks ? 1 : Config::kTileM];
+  u64 floors[Config::kSelects ? Config::kTileM : 1];
   float result_multiplier;
   Tile tile;
 };
@@ -26,19 +27,17 @@ struct ScaleRing {};
 
 template <class Config>
 struct ScaleRing<Config, true> {
-  // Block scales travel in chunks of several blocks of K, so that they are read in whole sectors in either layout.
-  // An overlapped mainloop takes a chunk in each of its runs.
-  static constexpr int kChunkBlocks = Config::kSummation == Summation::kOverlapped ? Config::kOverlapRun : 8;
-  static constexpr int kSlots = 16 / kChunkBlocks;
+  // A slot holds a run's scales, so that they are read in whole sectors, or halves, in either layout.
+  static constexpr int kSlots = 4;
   // A blockwise variant's columns come in segments that never straddle a block. Each segment has two entries, for its
   // even and its odd runs, which differ when gated.
   static constexpr int kSegmentColumns = gcd(Config::kSwapped ? Config::kTileN : Config::kMmaColumns, SCALE_BLOCK);
   static constexpr int kBEntries = Config::kScalesColumns ? Config::kTileN : 2 * Config::kTileN / kSegmentColumns;
 
-  // The padding puts the blocks of a chunk in different banks.
+  // The padding puts the blocks of a run in different banks.
   struct alignas(16) Block {
     float a[Config::kTileM], b[((Config::kTileM + ceil_div(kBEntries, 8) * 8) | 8) - Config::kTileM];
-  } chunks[kSlots][kChunkBlocks];
+  } runs[kSlots][Config::kRunBlocks];
   PipelineBarriers<kSlots> barriers;
 };
 

@@ -30,6 +30,12 @@ DEVICE void copy_if(bool condition, u32 target, const char* source) {
                : "memory");
 }
 
+DEVICE void copy_pair(u32 target, const u64* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(target), "l"(source) : "memory");
+}
+
+DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 DEVICE void store_if(bool condition, char* address, u8 bits) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b8 [%1], %2;}"
                :

@@ -71,6 +71,14 @@ DEVICE void tma_multicast(u32 target, const TensorMap& map, GatedBox box, u32 ba
       : "memory");
 }
 
+// Both addresses and the size are multiples of 16 bytes.
+DEVICE void bulk_copy(u32 target, const char* source, u32 bytes, u32 barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :
+               : "r"(target), "l"(source), "r"(bytes), "r"(barrier)
+               : "memory");
+}
+
 // Each thread that wrote shared memory calls this before a TMA store or an MMA reads it.
 DEVICE void async_proxy_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

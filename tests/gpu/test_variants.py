@@ -13,13 +13,13 @@ from fp8mm._measure import tuning
 pytestmark = pytest.mark.gpu
 
 
-def for_variants(*, fused):
-    chosen = [variant for variant in tuning.VARIANTS if variant["is_fused"] == fused]
+def for_variants(*, fused=False, selects=False):
+    chosen = [each for each in tuning.VARIANTS if (each["is_fused"], each["selects"]) == (fused, selects)]
     assert chosen
     return pytest.mark.parametrize("variant", chosen, ids=lambda variant: variant["name"])
 
 
-every_variant, every_fused_variant = for_variants(fused=False), for_variants(fused=True)
+every_variant, every_fused_variant = for_variants(), for_variants(fused=True)
 
 # Ragged against every tile, with several tiles along either side.
 M, N, K = 531, 600, 5 * 128 + 48
@@ -37,6 +37,7 @@ class Operands:
     groups: int = 0
     grouping: str = "batched"
     offsets: tuple = tuple(OFFSETS)
+    scale_a_order: str = "C"
 
     @functools.cache  # noqa: B019
     def host(self):
@@ -51,7 +52,7 @@ class Operands:
         arguments = {
             "a": draw((*a_stack, self.m, self.k)).astype(FLOAT8[self.formats[0]]),
             "b": draw((*b_stack, self.n, self.k)).astype(FLOAT8[self.formats[1]]).swapaxes(-1, -2),
-            "scale_a": scale((*per_a, self.m, *blocks)).astype(np.float32),
+            "scale_a": scale((*per_a, self.m, *blocks)).astype(np.float32, order=self.scale_a_order),
             "scale_b": scale((*per_b, *blocks, columns)).astype(BFLOAT16),
             "bias": rng.normal(0, 20, (*per_b, self.n)).astype(np.float16),
         }
@@ -208,7 +209,7 @@ def test_is_exact_with_groups(variant, grouping):
     m = M if grouping == "along_m" else variant["tile_m"] + 5
     fields = {"k": 272, "integers": True, "groups": len(OFFSETS), "grouping": grouping}
     product = Product(variant, m, 264, **fields)
-    for candidate in product.unsplit():
+    for candidate in product.candidates():
         product.check(candidate)
     Product(variant, m, 264, options={"out_dtype": "float32"}, **fields).check_with_many_tiles_a_block()
     for residual_dtype, gated in (BFLOAT16, True), (None, True), (BFLOAT16, False), (None, False):
@@ -255,6 +256,52 @@ def test_equals_the_reference_at_every_alignment_of_the_rows(variant):
         sizes = variant["tile_m"] + 9, n, 144
         Product(variant, *sizes, options={"out_dtype": "float16"}).check_with_many_tiles_a_block()
         Product(variant, *sizes, residual_dtype=np.float16).check_with_many_tiles_a_block()
+
+
+@pytest.mark.parametrize(
+    "variant", [each for each in every_variant.args[1] if each["scales"] != "rowwise"], ids=lambda each: each["name"]
+)
+def test_is_exact_with_block_scales_that_run_along_m(variant):
+    """They come by bulk copies where a tile's are whole 16-byte chunks."""
+    fields = {"k": 21 * 128 + 16, "integers": True, "scale_a_order": "F"}
+    for m in M, M + 1:
+        Product(variant, m, **fields).check_with_many_tiles_a_block()
+    offsets = (8, 140, 141, 400)
+    Product(variant, 600, groups=4, grouping="along_m", offsets=offsets, **fields).check_with_many_tiles_a_block()
+
+
+@every_variant
+def test_is_exact_with_few_rows_in_groups_and_any_split_of_k(variant):
+    fields = {"k": 9 * 128 + 16, "integers": True, "groups": 4, "grouping": "along_m", "offsets": (0, 1, 1, 9)}
+    options = {"gated": True, "activation": "relu"}
+    product = Product(variant, variant["tile_m"] + 3, 256, options=options, **fields)
+    candidates = product.candidates()
+    assert any(each.choice["split_k"] > 1 for each in candidates) == (variant["schedule"] == "skinny")
+    for candidate in candidates:
+        product.check(candidate)
+
+
+@for_variants(selects=True)
+@pytest.mark.parametrize("hides_from_samples", [False, True])
+def test_selects_the_best_in_every_cluster(variant, hides_from_samples):
+    """Where the sampled columns have the lowest scores, the others overflow the shortlists."""
+    formats, m, n, k = (variant["a_format"], variant["b_format"]), 300, 20_011, 272
+    arguments = Operands(formats, variant["scales"], m, n, k, integers=True).host()
+    if hides_from_samples:
+        is_sampled = np.arange(n) % (16 if variant["scales"] == "blockwise" else 17) == 0
+        arguments = arguments | {"bias": np.where(is_sampled, -1e9, np.arange(n)).astype(np.float32)}
+    found = tuning.candidates(
+        m, n, k, formats=formats, scales=variant["scales"], accumulation="invariant", out_dtype="float32", selects=True
+    )
+    candidates = [each for each in found if each.variant == variant]
+    assert candidates
+    expected = fp8mm.matmul_topk(**arguments, k=20, device="cpu")
+    for candidate in [*candidates, with_few_clusters(candidates[0])][:: 1 + 2 * hides_from_samples]:
+        for best in 1, 3 if hides_from_samples else 20:
+            with tuning.running(candidate):
+                results = fp8mm.matmul_topk(**arguments, k=best, device="cuda")
+            for result, right in zip(results, expected, strict=True):
+                np.testing.assert_array_equal(result, right[:, :best], str(candidate))
 
 
 def fused_results(variant, x, weight, **options):

@@ -130,9 +130,14 @@ def test_groups_get_launches_that_fit_the_gpu(grouping):
         for candidate in found:
             choice, (along_m, along_n, split) = candidate.choice, candidate.cluster
             assert 0 < choice["clusters"] * np.prod(candidate.cluster) <= 132 * choice["blocks_per_sm"]
-            assert split == 1 or choice["clusters"] == groups * choice["cluster_tiles_m"] * choice["cluster_tiles_n"]
+            tiles_m = groups * choice["cluster_tiles_m"]
+            if grouping == "along_m":  # The worst sizes are single rows, beside one group that has all the others.
+                singles = min(groups, m - 1)
+                tiles_m = singles + -(-(m - singles) // candidate.variant["tile_m"])
+            assert split == 1 or choice["clusters"] == tiles_m * choice["cluster_tiles_n"]
+            assert split == 1 or grouping in ("batched", "along_m")
             # Only the device knows where a group starts, so nothing may be shared along its axis or fetched early.
-            assert grouping == "batched" or (split, choice["prefetch_blocks"]) == (1, 0)
+            assert grouping == "batched" or choice["prefetch_blocks"] == 0
             assert {"along_m": along_m, "along_n": along_n}.get(grouping, 1) == 1
 
 

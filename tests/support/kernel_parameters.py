@@ -17,6 +17,7 @@ STRUCT_OF_KERNEL = {
     "dequantize|repack": "WalkParams",
     "sum_slices": "SliceSumParams",
     "cut_groups": "GroupCutParams",
+    "select": "SelectParams",
     "moe": "MoeParams",
     "": "GemmParams",
 }

@@ -68,6 +68,19 @@ def run_fused_variant(variant):
             assert (result.numpy() == k).all(), candidate
 
 
+def run_selecting_variant(variant):
+    formats, (m, n, k) = (variant["a_format"], variant["b_format"]), (5, 16385 + 7, 144)
+    operands, scales = (ones((m, k), FLOAT8[formats[0]]), ones((n, k), FLOAT8[formats[1]]).T), (ones(m), ones(n))
+    if variant["scales"] != "rowwise":
+        scales = ones((m, 2)), ones((2, -(-n // 128) if variant["scales"] == "blockwise" else n))
+    options = {"accumulation": "invariant", "out_dtype": "float32", "selects": True}
+    found = tuning.candidates(m, n, k, formats=formats, scales=variant["scales"], **options)
+    candidate = next(each for each in found if each.variant == variant)
+    for best in 1, 3:
+        with tuning.running(dataclasses.replace(candidate, choice=candidate.choice | {"clusters": 8})):
+            assert (fp8mm.matmul_topk(*operands, best, *scales)[1].numpy() == np.arange(best)).all(), candidate
+
+
 def run_groups():
     for m in (160, 1500):
         a, b = ones((m, 144), FLOAT8["e4m3"]), ones((5, 144, 136), FLOAT8["e4m3"])
@@ -128,7 +141,8 @@ def run_quantization():
 
 if __name__ == "__main__":
     for each in tuning.VARIANTS:
-        (run_fused_variant if each["is_fused"] else run_variant)(each)
+        (run_fused_variant if each["is_fused"] else run_selecting_variant if each["selects"] else run_variant)(each)
+    fp8mm.matmul_topk(ones((2049, 16)), ones((16, 20)), 3)[0].numpy()
     run_slices()
     run_groups()
     run_groups_along_k_and_n()
