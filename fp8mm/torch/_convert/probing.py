@@ -68,7 +68,7 @@ def operations(probe: nn.Module, *inputs: Tensor) -> Counter[str] | None:
             typed.training = training
             arguments = [each.to(dtype) if each.is_floating_point() else each for each in arguments]
             try:
-                with _Recorder() as recorder:  # type: ignore[no-untyped-call]
+                with _Recorder() as recorder:
                     _forward(typed, *arguments)
             except Exception:
                 return None

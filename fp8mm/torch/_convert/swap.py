@@ -54,9 +54,9 @@ def convert(
     check_linear_options(amax_limit, accumulation)
     block = parse_block(block)
     bytes_before, (chosen, skipped, out_of_scope) = bytes_of(model), choose(model, skip, scope, untie)
-    options = {"block": block, "accumulation": accumulation, "amax_limit": amax_limit, "fp8_backward": fp8_backward}
+    options: dict[str, Any] = {"amax_limit": amax_limit, "fp8_backward": fp8_backward}
     for names in chosen:
-        install(model, names, replacement(model.get_submodule(names[0]), **options))
+        install(model, names, replacement(model.get_submodule(names[0]), block, accumulation, **options))
     finish(model, scope)
     converted = [name for names in chosen for name in names]
     return Conversion(converted, skipped, bytes_before, bytes_of(model), float_matrices(model, skipped | out_of_scope))

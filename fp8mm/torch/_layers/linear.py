@@ -119,7 +119,7 @@ class Linear(FrozenModule, nn.Linear):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Whoever assigns a parameter, as `tie_weights` does, means to share or train it, which takes a float layer."""
-        is_float = isinstance(value, nn.Parameter) and value.itemsize > 1 and type(value) is not Weight
+        is_float = isinstance(value, nn.Parameter) and value.itemsize > 1 and not isinstance(value, Weight)
         if name == "weight" and is_float and type(self) is Linear and not self._was_transposed:
             self._leave_group()
             self._buffers.clear()
@@ -130,7 +130,8 @@ class Linear(FrozenModule, nn.Linear):
 
     def _name_as_leaf(self, input: Any) -> str | None:
         """A graph that holds the layer itself can be copied and saved. It would run a hook or a subclass twice."""
-        is_leaf = type(self) is Linear and is_undisturbed(self) and isinstance(input.tracer, Tracer)
+        is_traced = isinstance(input, Proxy) and isinstance(input.tracer, Tracer)
+        is_leaf = is_traced and type(self) is Linear and is_undisturbed(self)
         return input.tracer.path_of_module(self) if is_leaf else None
 
     def _leave_group(self) -> None:
@@ -138,8 +139,8 @@ class Linear(FrozenModule, nn.Linear):
             shared.dissolve()
 
     def forward(self, input: Tensor) -> Tensor:
-        if type(input) is Proxy and (name := self._name_as_leaf(input)):
-            return input.tracer.create_proxy("call_module", name, (input,), {})  # type: ignore[no-any-return]
+        if type(input) is not Tensor and (name := self._name_as_leaf(input)):
+            return input.tracer.create_proxy("call_module", name, (input,), {})  # type: ignore[attr-defined,no-any-return]
         shared = self._shared
         if shared is not None and shared.is_open and (result := shared.result_for(self, input)) is not None:
             return result

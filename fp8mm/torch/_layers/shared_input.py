@@ -46,9 +46,10 @@ class SharedInput:
         if kinds != {(Tensor, weights[0].device, 2)} or [len(weight) for weight in weights] != self.sizes:
             return
         if weights[0].is_cuda and (view_of_all(weights) is None or view_of_all(scales) is None):
-            parts = zero_weight((sum(self.sizes), weights[0].shape[1]), weights[0].device).split(self.sizes)
+            whole = zero_weight((sum(self.sizes), weights[0].shape[1]), weights[0].device)
+            parts = whole.split_with_sizes(self.sizes)
             weights = [part.detach().copy_(weight) for part, weight in zip(parts, weights, strict=True)]
-            scales = [part.detach() for part in torch.cat(scales).split([len(scale) for scale in scales])]
+            scales = [part.detach() for part in torch.cat(scales).split_with_sizes([len(each) for each in scales])]
         self.views = list(zip(weights, scales, strict=True))
         for buffers, view in zip(self.buffers, self.views, strict=True):
             buffers["weight"], buffers["weight_scale"] = view

@@ -74,7 +74,7 @@ class Weight(_Computed):
 
     @staticmethod
     def __new__(cls: Any, codes: Tensor, scale: Tensor, block: Any, dtype: torch.dtype) -> "Weight":
-        return Tensor._make_wrapper_subclass(cls, codes.shape, dtype=dtype, device=codes.device)  # type: ignore[return-value]
+        return Tensor._make_wrapper_subclass(cls, codes.shape, dtype=dtype, device=codes.device)  # type: ignore[no-any-return]
 
     def __init__(self, codes: Tensor, scale: Tensor, block: tuple[int, int] | None, dtype: torch.dtype) -> None:
         self.codes, self.scale, self.block = codes, scale, block
@@ -132,7 +132,7 @@ class Weight(_Computed):
         """Returns None for an operation that needs the floats."""
         if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
             alias = Weight(self.codes, self.scale, self.block, self.dtype)
-            return return_and_correct_aliasing(func, args, kwargs, alias)
+            return return_and_correct_aliasing(func, args, kwargs, alias)  # type: ignore[no-untyped-call]
         if func is torch.ops.aten.copy_.default:
             return self.store(args[1])
         # accelerate moves a buffer by reading it as an attribute, and may not have brought the scale in yet.
@@ -149,7 +149,7 @@ class _Part(_Computed):
     @staticmethod
     def __new__(cls: Any, source: Tensor) -> "_Part":
         layout = source.shape, source.stride(), source.storage_offset()
-        return Tensor._make_wrapper_subclass(cls, *layout, dtype=source.dtype, device=source.device)  # type: ignore[return-value]
+        return Tensor._make_wrapper_subclass(cls, *layout, dtype=source.dtype, device=source.device)  # type: ignore[no-any-return]
 
     def __init__(self, source: Tensor) -> None:
         self.source = source
