@@ -95,7 +95,9 @@ def _take_format(name_or_folder: str | os.PathLike[str], config: Any, hub: dict[
     if settings := found[0] or found[1]:
         return read_format(settings if isinstance(settings, dict) else settings.to_dict())
     try:
-        file = cached_file(name_or_folder, "hf_quant_config.json", **hub)
+        settings = json.loads(Path(cached_file(name_or_folder, "hf_quant_config.json", **hub)).read_bytes())
     except OSError:  # Only ModelOpt writes this file. FP8 weights that nothing describes are refused later.
         return None
-    return read_format(json.loads(Path(file).read_bytes()))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"The checkpoint's hf_quant_config.json is not valid JSON: {error}") from error
+    return read_format(settings)

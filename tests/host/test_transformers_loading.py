@@ -302,6 +302,9 @@ def test_modelopt_may_describe_itself_in_a_file_of_its_own(tmp_path):
     exact = write_fp8(small_model("llama"), tmp_path, None, WHOLE, static)
     with pytest.raises(ValueError, match="is FP8, but the checkpoint has no quantization_config"):
         from_pretrained(tmp_path)
+    (tmp_path / "hf_quant_config.json").write_text("")
+    with pytest.raises(ValueError, match=r"hf_quant_config\.json is not valid JSON"):
+        from_pretrained(tmp_path)
     settings = {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8", "exclude_modules": ["lm_head"]}}
     (tmp_path / "hf_quant_config.json").write_text(json.dumps(settings))
     edit(tmp_path, lambda tensors: tensors.update({"model.layers.0.self_attn.k_proj.k_scale": torch.ones(())}))
