@@ -114,8 +114,9 @@ class Loader(HfQuantizer):  # type: ignore[misc]
         block = parse_block(record["block"]) if record else options.block
         fp8 = replacement(layer, block, **options.for_layers)
         if len(grids) == len(keys):
-            if exact := exact_block([grid.transposed if fp8._was_transposed else grid for grid in grids]):
-                fp8 = replacement(layer, None if exact == ROWS else parse_block(exact), **options.for_layers)
+            exact: Any = exact_block([grid.transposed if fp8._was_transposed else grid for grid in grids])
+            if exact is not None:
+                fp8 = replacement(layer, None if exact == ROWS else exact, **options.for_layers)
             elif block is None:
                 return
         elif not record and (options.format or options.widened or any(key in ties for key in keys)):

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from fp8mm.torch._formats import scales
 from fp8mm.torch._formats.scales import AMAX_LIMIT_KEY as AMAX_LIMIT_KEY
-from fp8mm.torch._formats.scales import ROWS, WHOLE, Grid
+from fp8mm.torch._formats.scales import ROWS, WHOLE, Block, Grid
 from fp8mm.torch._formats.scales import CheckpointError as CheckpointError
+from fp8mm.torch._ops.operators import WEIGHT_BLOCKS
 
 BLOCK_SCALE_KEY = "weight_scale_inv"
 ZERO_POINT_KEY = "weight_zero_point"
@@ -44,14 +45,23 @@ def read_expert_scale(
     return None if grid is None else grid.by(block or ROWS).values
 
 
-def _read_grid(name: str, shape: Sequence[int], block: tuple[int, int] | None, entries: dict[str, Any]) -> Grid | None:
+def read_floats(name: str, entries: dict[str, Any], dtype: torch.dtype) -> Tensor:
+    """Returns the values of the codes of this name, by any kind of scale that a layer can have."""
+    if (grid := _read_grid(name, entries[name].shape, None, entries, WEIGHT_BLOCKS)) is None:
+        raise CheckpointError(f"{name} holds FP8 codes, but its layer is in float. Load {name}_scale with them.")
+    return grid.combine(torch.mul, entries[name], dtype)
+
+
+def _read_grid(
+    name: str, shape: Sequence[int], block: Block | None, entries: dict[str, Any], others: Sequence[Block] = ()
+) -> Grid | None:
     if (weight := entries.get(name)) is not None and weight.dtype != torch.float8_e4m3fn:
         raise CheckpointError(f"{name} has dtype {weight.dtype}; its codes must be torch.float8_e4m3fn.")
     for key in entries:
         if key.endswith("zero_point"):
             scales.check_zero_point(key, entries[key])
     if found := scales.one_key([key for key in (f"{name}_scale_inv", f"{name}_scale") if key in entries]):
-        blocks = [block] if block else [ROWS, WHOLE]
+        blocks = [block] if block else [ROWS, WHOLE, *others]
         return scales.read_grid(found, entries[found], shape, blocks, _ADVICE.format(block))
     # The weight may come alone, since the shards of a checkpoint can part it from its scale.
     known = "input_scale", "gate_up_proj_", "up_proj_", "down_proj_"

@@ -4,8 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from fp8mm.torch._layers.linear import Linear
-from fp8mm.torch._ops.operators import WEIGHT_BLOCKS, grid_shape
+from fp8mm.torch._formats.checkpoints import CheckpointError, read_floats
 
 
 def accepts_codes(layer: nn.Module) -> bool:
@@ -24,19 +23,13 @@ def dequantize_on_load(layer: nn.Module, state_dict: dict[str, Any], prefix: str
         codes = entries.get(name)
         if codes is None or not (codes.is_floating_point() and codes.itemsize == 1 < parameter.itemsize):
             continue
-        scale = entries.get("weight_scale", entries.get("weight_scale_inv"))
         del state_dict[prefix + name]
-        if not isinstance(layer, nn.Linear) or scale is None:
-            others[-1].append(
-                f"{prefix}{name} holds FP8 codes, but its layer is in float. Convert that layer too"
-                f"{', or load weight_scale with them' if isinstance(layer, nn.Linear) else ''}."
-            )
-            continue
-        grid = scale.shape[::2] if scale.dim() == 4 else scale.shape
-        block = next((each for each in WEIGHT_BLOCKS if grid_shape(parameter.shape, each) == grid), None)
-        fp8 = Linear(layer.in_features, layer.out_features, False, "meta", parameter.dtype, block=block)
-        own = {key: value for key, value in entries.items() if key.startswith(("weight", "input_scale"))}
-        fp8.load_state_dict({key: value for key, value in own.items() if key.startswith("weight")}, assign=True)
-        for key in own:
-            state_dict.pop(prefix + key, None)
-        state_dict[prefix + name] = fp8.weight.clone()
+        try:
+            if not isinstance(layer, nn.Linear):
+                raise CheckpointError(f"{name} holds FP8 codes, but its layer is in float. Convert that layer too.")
+            state_dict[prefix + name] = read_floats(name, entries, parameter.dtype)
+        except CheckpointError as error:
+            others[-1].append(f"{prefix}{error}")
+        for key in entries:
+            if key.startswith(("weight_", "input_scale")):
+                state_dict.pop(prefix + key, None)
