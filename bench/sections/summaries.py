@@ -17,6 +17,7 @@ from harness.tables import (
     speedups,
     transposed,
 )
+from serving.table import serving_tables
 
 ACTIVATIONS = ("relu", "silu", "gelu")
 MOE_ENTRANTS = ("fp8mm", "fp8mm blocks", "torch rowwise", "torch bfloat16")
@@ -83,6 +84,8 @@ def summarize(section: str, rows: Sequence[Row], roofline: Sequence[Row]) -> lis
             return [speed_table(regimes, BLOCK_PAIRS), error_table(rows)]
         case "gram":
             return [transposed(speed_table(each, [("fp8mm", "bfloat16"), ("fp8mm", "fp8mm quantized by hand")]))]
+        case "serving":
+            return serving_tables(rows)
         case "top-k":
             return [_search_table(rows)]
         case "quantize-modes":

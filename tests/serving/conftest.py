@@ -32,9 +32,8 @@ def checkpoint(tmp_path_factory):
 
 
 @pytest.fixture
-def log(caplog, monkeypatch):
-    """Returns a function that lists fp8mm's lines so far."""
-    caplog.set_level(logging.INFO, "vllm.fp8mm")
-    monkeypatch.setattr(logging.getLogger("vllm.fp8mm"), "handlers", [caplog.handler])
-    monkeypatch.setattr(logging.getLogger("vllm.fp8mm"), "propagate", False)
-    return lambda: [record.getMessage() for record in caplog.records if record.name == "vllm.fp8mm"]
+def log(monkeypatch):
+    """Returns a function that lists fp8mm's lines so far. A filter outlives vLLM's resetting of the handlers."""
+    records = []
+    monkeypatch.setattr(logging.getLogger("vllm.fp8mm"), "filters", [records.append])
+    return lambda: [record.getMessage() for record in records]
