@@ -11,6 +11,8 @@ def register() -> None:
         from fp8mm.vllm import _hooks
 
         _hooks.install()
-    except (ImportError, AttributeError) as error:
+    except Exception as error:
         # The option cannot be read without the hooks, and those who did not ask for fp8mm must still be served.
-        logging.getLogger("vllm.fp8mm").error("fp8mm cannot attach to this vLLM, so its option does nothing: %s", error)
+        logging.getLogger("vllm.fp8mm").error(
+            "fp8mm cannot attach to this vLLM, whose extension points have moved: %r. Its option may do nothing.", error
+        )

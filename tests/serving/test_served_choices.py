@@ -12,6 +12,7 @@ from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.quantization.fp8 import Fp8LinearMethod, Fp8MoEMethod
 
 import fp8mm.vllm
+from fp8mm.vllm import _hooks
 
 make_experts = getattr(fused_moe, "FusedMoEFactory", None) or fused_moe.FusedMoE
 
@@ -165,3 +166,11 @@ def test_extension_points_that_have_moved_give_a_clear_error(sparse, monkeypatch
     move(monkeypatch)
     with engine(sparse / "fp8") as config, pytest.raises(RuntimeError, match=f"points have moved: .*{detail}"):
         load(config)
+
+
+def test_hooks_that_cannot_be_installed_are_reported_and_stop_nobody(log, monkeypatch):
+    monkeypatch.setattr(_hooks, "install", _hooks.install.__wrapped__)
+    monkeypatch.delattr(model_loader, "_LOAD_FORMAT_TO_MODEL_LOADER")
+    fp8mm.vllm.register()
+    (line,) = log()
+    assert "extension points have moved" in line and "_LOAD_FORMAT_TO_MODEL_LOADER" in line

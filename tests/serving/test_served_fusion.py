@@ -21,31 +21,41 @@ def error(result, expected):
     return ((result.float() - expected.float()).norm() / expected.float().norm()).item()
 
 
+GRAPH_SIZES = []
+
+
+def note_graph(graph):
+    GRAPH_SIZES.append(len(graph.nodes))
+
+
+def run_compiled(folder, ids):
+    settings = {"post_grad_custom_post_pass": CallableInductorPass(note_graph)}
+    settings["cpp.vec_isa_ok"] = False  # Probing the processor takes longer than the rest.
+    compilation = {"mode": 3, "backend": "inductor", "cudagraph_mode": "NONE", "compile_sizes": []}
+    compilation["inductor_compile_config"] = settings
+    compilation["pass_config"] = {"fuse_norm_quant": False, "fuse_act_quant": False}  # These need a GPU.
+    with engine(folder, enforce_eager=False, compilation_config=compilation) as config:
+        model = load(config)
+        run(config, model, ids[:5], torch.arange(5))
+        with Products() as products:
+            return run(config, model, ids, torch.arange(len(ids))), products.seen
+
+
 def test_a_compiled_model_is_fused_and_gives_the_float_result(checkpoint, monkeypatch, tmp_path):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
     folder, _ = checkpoint("LLAMA", "fp8-block", mlp_bias=True)
     ids = torch.arange(3, 200, 13)
-    own_pass = {"post_grad_custom_post_pass": CallableInductorPass(note_graph)}
-    compilation = {"mode": 3, "backend": "inductor", "compile_sizes": [], "inductor_compile_config": own_pass}
-    compilation["cudagraph_mode"] = "NONE"
-    compilation["pass_config"] = {"fuse_norm_quant": False, "fuse_act_quant": False}  # These need a GPU.
-    with engine(folder / "fp8", enforce_eager=False, compilation_config=compilation) as config:
-        model = load(config)
-        run(config, model, ids, torch.arange(len(ids)))
-        with Products() as products:
-            result = run(config, model, ids[:11], torch.arange(11))
+    result, products = run_compiled(folder / "fp8", ids)
     # The last layer's residual meets the final norm, which no linear layer follows.
-    assert products.seen == {"rms_weight": 2, "rms_weight silu": 2, "residual": 3, "": 1}
-    assert GRAPHS, "the user's own pass must still run"
+    assert products == {"rms_weight": 2, "rms_weight silu": 2, "residual": 3, "": 1}
     floats = transformers.AutoModel.from_pretrained(folder / "floats", dtype=torch.float32)
-    assert error(result, floats(ids[None, :11]).last_hidden_state[0]) < 0.1
+    assert error(result, floats(ids[None]).last_hidden_state[0]) < 0.1
+    assert GRAPH_SIZES, "the user's own pass must still run"
 
-
-GRAPHS = []
-
-
-def note_graph(graph):
-    GRAPHS.append(len(graph.nodes))
+    GRAPH_SIZES.clear()
+    restarted, products_again = run_compiled(folder / "fp8", ids)
+    assert torch.equal(restarted, result) and products_again == products
+    assert not GRAPH_SIZES, "a second start must find its graphs in vLLM's cache"
 
 
 def linear(x, weight, scale, input_scale=None):
