@@ -120,9 +120,10 @@ def obstacle(layer: Any, method: Any) -> str | None:
     if parallel.use_all2all_kernels and not parallel.use_ag_rs_all2all_kernels:
         return f"--all2all-backend is {parallel.all2all_backend}"
     # vLLM's own test knows of the features that it has gained since this was written.
-    reason: str | None
-    _, reason = Fp8mmExperts.is_supported_config(Fp8mmExperts, moe, None, None, FusedMoEActivationFormat.Standard)
-    return reason
+    is_supported, reason = Fp8mmExperts.is_supported_config(
+        Fp8mmExperts, moe, None, None, FusedMoEActivationFormat.Standard
+    )
+    return None if is_supported else str(reason)
 
 
 def take(method: Any) -> None:

@@ -131,7 +131,7 @@ def _fuse_residual(node: Node) -> None:
     """Leaves a plain norm behind. That saves a kernel only if the next layer can then absorb it."""
     norm = _arguments(node)
     product, residual = norm.pop("x"), norm.pop("x_residual")
-    results = {user.args[1]: user for user in node.users if user.target is operator.getitem}
+    results: dict[Any, Node] = {user.args[1]: user for user in node.users if user.target is operator.getitem}
     if len(results) != len(node.users) or 0 not in results or _sole_consumer(results[0], norm) is None:
         return
     value, addend = product.meta["val"], residual.meta["val"]
