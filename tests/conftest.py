@@ -9,8 +9,8 @@ import fp8mm
 
 # Left alone, JAX takes three quarters of the GPU from the other frameworks under test.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# A second device shows whether results stay on their arguments' device.
-os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+# Further devices show whether results stay on their arguments' device, and make a mesh of two axes.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 
 # Under --require-gpu, a skip whose reason names one of these is a failure. The quoted names are importorskip's.
 REQUIRED = re.compile(r"needs a Hopper GPU|PyTorch|CuPy|JAX|compute-sanitizer|'(torch|cupy|jax|jaxlib)['.]")

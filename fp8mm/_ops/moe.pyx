@@ -1,3 +1,5 @@
+# jax.jit takes a weak reference to a function, which only a built-in one allows under this stable ABI.
+# cython: binding=False, embedsignature=True, embedsignature.format=clinic
 """The mixture-of-experts layer: reads its arguments, checks them, and hands it to the CPU or to the GPU."""
 
 from fp8mm._arrays.call cimport Call

@@ -1,3 +1,5 @@
+# jax.jit takes a weak reference to a function, which only a built-in one allows under this stable ABI.
+# cython: binding=False, embedsignature=True, embedsignature.format=clinic
 """The operations. Each reads its arguments, checks them, fills in a problem and runs it."""
 
 from libc.math cimport INFINITY

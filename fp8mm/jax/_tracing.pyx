@@ -5,10 +5,10 @@ from libc.stdint cimport int64_t, uintptr_t
 from fp8mm._arrays.views cimport HOST, NUMBER, View, clear_view, is_number, numpy_dtype, shape_of, view_layout
 from fp8mm._base.moe cimport DOWN, GATE_UP, MOE_OUT, MOE_ROLE_COUNT, MoeProblem, moe_name
 from fp8mm._base.operands cimport (
-    CODES, OPTIONAL, OUT, REQUIRED, ROLE_COUNT, SCALAR_ALLOWED, SCALE_B, A, B, is_written, operand
+    INDICES, OPTIONAL, OUT, REQUIRED, ROLE_COUNT, SCALAR_ALLOWED, SCALE_B, A, B, is_written, operand
 )
-from fp8mm._base.problem cimport ALONG_K, SCALE_BLOCK, GemmProblem, QuantizeProblem
-from fp8mm._base.tensor cimport BFLOAT16, FLOAT32, Tensor, dense_like, is_fp8, make_dense, move_axis_last
+from fp8mm._base.problem cimport ALONG_K, MAX_GROUPS, SCALE_BLOCK, GemmProblem, QuantizeProblem
+from fp8mm._base.tensor cimport BFLOAT16, FLOAT32, INT32, MAX_RANK, Tensor, dense_like, is_fp8, move_axis_last
 from fp8mm._cuda.devices cimport Device, default_ordinal, open_device
 from fp8mm._cuda.loader cimport Status, raise_for
 from fp8mm._launch.arena cimport SCRATCH_ALIGNMENT
@@ -17,12 +17,11 @@ from fp8mm._launch.quantize cimport quantize_scratch_bytes
 from fp8mm._launch.staging cimport GemmPlan, gemm_scratch_bytes, plan_gemm
 from fp8mm._ops.arguments cimport check_number, unpack, unpack_operands
 from fp8mm._ops.batches cimport fill_part, split_batches
-from fp8mm._ops.blocks cimport Block
 from fp8mm._ops.checks cimport check_dequantize, check_gemm, check_quantize, check_quantize_block
 from fp8mm._ops.moe_checks cimport MoeRequest, check_moe, fill_moe, moe_traits, unpack_moe
 from fp8mm._ops.options cimport (
-    DEFAULT_RMS_EPS, format_name, parse_amax_limit, parse_block, parse_format, parse_input_options, parse_options,
-    parse_out_dtype, parse_rms_eps, spell_block
+    DEFAULT_RMS_EPS, format_name, parse_amax_limit, parse_best, parse_block, parse_format, parse_input_options,
+    parse_options, parse_out_dtype, parse_rms_eps, spell_block
 )
 from fp8mm._ops.quantization cimport ALL_AXES, fill_quantize, scale_layout
 from fp8mm._ops.request cimport (
@@ -34,8 +33,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fp8mm._ops.quantized import pack
 from fp8mm.jax._handlers import GEMM_TARGET, MOE_TARGET, QUANTIZE_TARGET
+
+MOST_AXES, MOST_MATRICES = <int>MAX_RANK, <int>MAX_GROUPS
 
 
 cdef bint runs_on_gpu() except -1:
@@ -155,15 +155,18 @@ cdef int lay_out_along_k(Request* request, list arrays) except -1:
     return 0
 
 
-def trace_gemm(
-    str function, /, *, activation=None, gated=False, out_dtype=None, accumulation="accurate", format=None, **keywords
-):
-    """Traces a call of the named function."""
-    cdef Request request
+cdef list read_request(Request* request, str function, dict keywords):
+    """Checks a call of the named function, and returns an array or None for each role."""
     cdef int role
-    request.entry = {"matmul": MATMUL, "grouped_matmul": GROUPED_MATMUL, "linear": LINEAR}[function]
+    request.entry = {"grouped_matmul": GROUPED_MATMUL, "linear": LINEAR}.get(function, MATMUL)
     request.b_is_transposed = request.entry == LINEAR
-    operands = unpack_operands(&request, tuple([
+    accumulation, out_dtype = keywords.pop("accumulation", "accurate"), keywords.pop("out_dtype", None)
+    if function == "matmul_topk":
+        parse_best(&request.options, keywords.pop("k"), accumulation)
+        out_dtype = "float32"
+    else:
+        parse_options(&request.options, keywords.pop("activation", None), keywords.pop("gated", False), accumulation)
+    operands = unpack_operands(request, tuple([
         keywords.pop(name_of(request.entry, role).decode(), None)
         if takes(request.entry, role) and not is_written(role) else None
         for role in range(ROLE_COUNT)
@@ -172,16 +175,31 @@ def trace_gemm(
         read_operand(&request.views[role], name_of(request.entry, role), operands[role], traits_of(request.entry, role))
         for role in range(ROLE_COUNT)
     ]
-    parse_options(&request.options, activation, gated, accumulation)
     if request.entry == LINEAR:
-        parse_input_options(&request, keywords.pop("amax_limit", None), keywords.pop("rms_eps", DEFAULT_RMS_EPS))
+        parse_input_options(request, keywords.pop("amax_limit", None), keywords.pop("rms_eps", DEFAULT_RMS_EPS))
+    format = keywords.pop("format", None)
     if keywords:
         raise TypeError(f"{function}() got an unexpected keyword argument {next(iter(keywords))!r}")
-    check_gemm(&request, format, out_dtype, BFLOAT16)
+    check_gemm(request, format, out_dtype, BFLOAT16)
+    for role in A, B:
+        arrays[role] = as_checked(arrays[role], &request.views[role])
+    return arrays
 
-    for role in range(ROLE_COUNT):
-        if operand(role).types == CODES:
-            arrays[role] = as_checked(arrays[role], &request.views[role])
+
+def read_gemm(str function, /, **keywords):
+    """Returns the arrays by matmul's names, how many columns share a block scale, and the result's type."""
+    cdef Request request
+    cdef int role
+    arrays = read_request(&request, function, keywords)
+    given = {operand(role).name.decode(): arrays[role] for role in range(OUT) if is_given(&request, role)}
+    return given, request.block_columns, result_type(&request.views[OUT].tensor)
+
+
+def trace_gemm(str function, /, **keywords):
+    """Returns a list of the results."""
+    cdef Request request
+    cdef int role
+    arrays = read_request(&request, function, keywords)
     if grouping_of(&request) == ALONG_K:
         lay_out_along_k(&request, arrays)
     else:
@@ -191,59 +209,91 @@ def trace_gemm(
     for role in range(OUT):
         attributes[f"has_{operand(role).name.decode()}"] = is_given(&request, role)
     results = [result_type(&request.views[OUT].tensor)]
-    return call_xla(GEMM_TARGET, arrays, results, prepare_parts(&request), attributes)[0]
+    if request.options.best:
+        request.views[INDICES].tensor = dense_like(&request.views[OUT].tensor, INT32)
+        results.append(result_type(&request.views[INDICES].tensor))
+    return call_xla(GEMM_TARGET, arrays, results, prepare_parts(&request), attributes)
 
 
-def trace_moe(x, gate_up, down, expert_ids, expert_weights, residual, activation, out_dtype, accumulation):
-    cdef MoeRequest request
-    cdef MoeProblem problem
+cdef list read_moe_request(MoeRequest* request, tuple operands, activation, out_dtype, accumulation):
     cdef int role
-    arguments = unpack_moe(&request, x, gate_up, down, expert_ids, expert_weights, residual, None)
+    x, gate_up, down, expert_ids, expert_weights, residual = operands
+    arguments = unpack_moe(request, x, gate_up, down, expert_ids, expert_weights, residual, None)
     arrays = [
         read_operand(&request.views[role], moe_name(role), arguments[role], moe_traits(role))
         for role in range(MOE_ROLE_COUNT)
     ]
-    check_moe(&request, activation, accumulation, out_dtype)
+    check_moe(request, activation, accumulation, out_dtype)
     for role in GATE_UP, DOWN:
         arrays[role] = as_checked(arrays[role], &request.views[role])
+    return arrays
+
+
+def read_moe(tuple operands, activation, out_dtype, accumulation):
+    """Returns the arrays by name, how many rows of each weight share a block scale, and the result's dtype."""
+    cdef MoeRequest request
+    arrays = read_moe_request(&request, operands, activation, out_dtype, accumulation)
+    names = "x", "gate_up", "gate_up_scale", "down", "down_scale", "expert_ids", "expert_weights", "residual"
+    given = {name: array for name, array in zip(names, arrays) if array is not None}
+    return given, tuple(request.block_columns), numpy_dtype(request.views[MOE_OUT].tensor.dtype)
+
+
+def trace_moe(tuple operands, activation, out_dtype, accumulation):
+    """The operands are x, gate_up, down, expert_ids, expert_weights and residual."""
+    cdef MoeRequest request
+    cdef MoeProblem problem
+    arrays = read_moe_request(&request, operands, activation, out_dtype, accumulation)
     fill_moe(&problem, &request)
     if runs_on_gpu():
         load_kernels_for(NULL, &problem)
     cdef dict attributes = request.options
     attributes["gate_up_block_columns"], attributes["down_block_columns"] = request.block_columns
-    attributes["has_residual"] = residual is not None
+    attributes["has_residual"] = operands[5] is not None
     results = [result_type(&request.views[MOE_OUT].tensor)]
-    return call_xla(MOE_TARGET, arrays, results, moe_scratch_bytes(&problem), attributes)[0]
+    return call_xla(MOE_TARGET, arrays, results, moe_scratch_bytes(&problem), attributes)
+
+
+def read_quantize(x, axis, block, format, amax_limit, rms_weight, rms_eps):
+    """Checks a call of quantize. Returns its arrays by name, the axis as counted from the end, the block and format."""
+    cdef View view, weight_view
+    arrays = {"x": read_array(&view, "x", x)}
+    rms_weight = read_operand(&weight_view, "rms_weight", rms_weight, OPTIONAL)
+    if rms_weight is not None:
+        arrays["rms_weight"] = rms_weight
+    cdef int reduced = check_quantize(&view, axis, &weight_view)
+    check_quantize_block(&view, parse_block(block), reduced, parse_format(format), &weight_view)
+    parse_amax_limit(amax_limit)
+    parse_rms_eps(rms_eps, rms_weight is not None)
+    axis = None if reduced == ALL_AXES else reduced - view.tensor.rank
+    return arrays, axis, spell_block(parse_block(block)), format_name(parse_format(format))
 
 
 def trace_quantize(x, axis, block, format, amax_limit, rms_weight, rms_eps):
-    """XLA's call reduces the last axis, so any other is moved there and back."""
+    """Takes what read_quantize gave, and returns the data and the scale.
+
+    XLA's call writes the reduced axis last. It reads it last or next to last, and any other is moved there.
+    """
     cdef View view, weight_view
     cdef QuantizeProblem problem
-    x = read_array(&view, "x", x)
+    cdef bint transposes = axis == -2
+    x = read_array(&view, "x", x if axis is None or transposes else jnp.moveaxis(x, axis, -1))
     rms_weight = read_operand(&weight_view, "rms_weight", rms_weight, OPTIONAL)
-    cdef int reduced = check_quantize(&view, axis, &weight_view), last = ALL_AXES
-    cdef Block parsed = parse_block(block)
-    check_quantize_block(&view, parsed, reduced, parse_format(format), &weight_view)
-    if reduced != ALL_AXES:
-        x = jnp.moveaxis(x, reduced, -1)
-        move_axis_last(&view.tensor, reduced)
-        make_dense(&view.tensor)
-        last = view.tensor.rank - 1
+    if transposes:
+        move_axis_last(&view.tensor, view.tensor.rank - 2)
+    cdef int last = ALL_AXES if axis is None else view.tensor.rank - 1, block_rows = parse_block(block).rows
     cdef Tensor data = dense_like(&view.tensor, parse_format(format))
-    cdef Tensor scale = scale_layout(&view.tensor, last, parsed.rows)
-    fill_quantize(&problem, &view.tensor, &data, &scale, &weight_view, last, parsed.rows)
+    cdef Tensor scale = scale_layout(&view.tensor, last, block_rows)
+    fill_quantize(&problem, &view.tensor, &data, &scale, &weight_view, last, block_rows)
     attributes = {
         "amax_limit": parse_amax_limit(amax_limit),
-        "block_rows": parsed.rows,
+        "block_rows": block_rows,
         "has_rms_weight": rms_weight is not None,
         "rms_eps": parse_rms_eps(rms_eps, rms_weight is not None),
+        "transposes": transposes,
     }
     types = [result_type(&data), result_type(&scale)]
     results = call_xla(QUANTIZE_TARGET, [x, rms_weight], types, quantize_scratch_bytes(&problem), attributes)
-    if reduced != ALL_AXES:
-        results = [jnp.moveaxis(result, -1, reduced) for result in results]
-    return pack(*results, format_name(data.dtype), spell_block(parsed))
+    return results if axis is None else [jnp.moveaxis(result, -1, axis) for result in results]
 
 
 def trace_dequantize(data, scale, out_dtype, format):

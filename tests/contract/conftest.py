@@ -62,3 +62,13 @@ def run(request):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def jax_device(request):
+    """Makes this platform JAX's default."""
+    jax = pytest.importorskip("jax")
+    if request.param == "gpu" and jax.default_backend() != "gpu":
+        pytest.skip("needs a CUDA build of JAX")
+    with jax.default_device(jax.devices(request.param)[0]):
+        yield request.param

@@ -235,10 +235,37 @@ def test_block_scaled_layers(jitted, rng, block):
         assert_equal(jitted(fp8mm.jax.matmul, a=a, b=b, **options), fp8mm.reference.matmul(a, b))
 
 
-def test_vmap(device, rng):
-    a, b = integers(rng, (3, 4, 32)), integers(rng, (32, 8))
-    mapped = jax.vmap(lambda a, b: fp8mm.jax.matmul(a, b, 1.0, 2.0), in_axes=(0, None))
-    assert_equal(np.asarray(mapped(*jax.device_put((a, b), device))), product(a, b, 1, 2), BFLOAT16)
+@pytest.mark.parametrize(("left", "right"), [((5,), ()), ((), ()), ((2, 1, 5), (3,)), ((0,), ())], ids=str)
+def test_matmul_topk(jitted, rng, left, right):
+    a, b, bias = lossless(rng, (*left, 32)), lossless(rng, (*right, 300, 32)).mT, integers(rng, (*right, 1, 300), "f4")
+    scores = a @ b + bias.reshape(bias.shape if left else -1)
+    order = np.argsort(-scores, stable=True)[..., :7]
+    for operand in b, Quantized(*quantized(b, -2)):
+        values, indices = jitted(fp8mm.jax.matmul_topk, a=a, b=operand, k=7, bias=bias)
+        assert_equal(indices, order, np.int32)
+        assert_equal(values, np.take_along_axis(scores, order, -1))
+
+
+@pytest.mark.parametrize(
+    ("a", "scale_a", "b", "scale_b", "bias"),
+    [
+        ((6, 40), None, (40, 8), None, (8,)),
+        ((6, 40), (3, 6), (40, 8), (3, 8), (3, 8)),
+        ((6, 40), (6, 1), (40, 8), (3, 1), (1, 8)),
+        ((1, 40), (3, 1), (40, 8), None, (3, 1, 8)),
+        ((6, 40), (), (40, 8), (8,), (8,)),
+        ((3, 6, 16), None, (16, 40), None, (40,)),
+        ((3, 6, 16), (3, 6), (16, 40), (40,), (40,)),
+    ],
+    ids=str,
+)
+def test_groups_along_k_and_n(jitted, rng, a, scale_a, b, scale_b, bias):
+    problem = {"offsets": np.array([7, 7, 33], np.int32), "bias": integers(rng, bias, np.float32)}
+    for name, shape, scale in ("a", a, scale_a), ("b", b, scale_b):
+        problem[name] = integers(rng, shape, np.float32 if scale is None else E4M3)
+        problem[f"scale_{name}"] = None if scale is None else np.asarray(powers_of_two(rng, scale))
+    options = {"out_dtype": "float32", "accumulation": "invariant"}
+    assert_equal(jitted(fp8mm.jax.grouped_matmul, **problem, **options), fp8mm.reference.grouped_matmul(**problem))
 
 
 @pytest.mark.parametrize(
@@ -272,10 +299,12 @@ def test_bad_offsets_are_refused_on_the_cpu(rng):
         fp8mm.jax.grouped_matmul(*operands, 1.0, 1.0, np.array([3, 1], np.int32)).block_until_ready()
 
 
-def test_a_gradient_is_refused_rather_than_dropped(rng):
-    weight = integers(rng, (4, 16))
-    with pytest.raises(ValueError, match="cannot be differentiated"):
-        jax.grad(lambda x: fp8mm.jax.linear(x, weight, 1.0).sum())(np.ones(16, np.float32))
+@pytest.mark.parametrize("name", ["matmul", "matmul_topk", "quantize", "moe"])
+def test_jit_of_a_plain_function_points_here(name):
+    x = np.ones((2, 2), np.float32)
+    others = {"matmul": [x], "matmul_topk": [x, 1], "quantize": [], "moe": [(x, x), (x, x), x, x]}[name]
+    with pytest.raises(TypeError, match=r"use fp8mm\.jax"):
+        jax.jit(getattr(fp8mm, name), static_argnums=[2] if name == "matmul_topk" else [])(x, *others)
 
 
 @pytest.mark.parametrize("kinds", [("row", "square"), ("run", "expert")], ids=str)

@@ -92,7 +92,8 @@ def test_the_cuda_handlers_launch_where_xla_says_without_the_gil_or_memory_of_th
         (lambda: fp8mm.jax.linear(x, a, 1.0), ["quantize", "gemm"]),
         (lambda: fp8mm.jax.matmul(x, x.T), ["quantize", "quantize", "gemm"]),
         (lambda: fp8mm.jax.matmul(a[:3, None, None], experts, 1.0, 1.0), ["gemm", "gemm"]),
-        (lambda: fp8mm.jax.quantize(x, axis=0), ["quantize"]),
+        (lambda: fp8mm.jax.quantize(x), ["quantize"]),
+        (lambda: fp8mm.jax.quantize(x, axis=0), ["quantize"] * 2),
         (lambda: fp8mm.jax.quantize(x, axis=None), ["quantize"] * 3),
         (lambda: fp8mm.jax.moe(**random_layer(rng)), ["moe", "gemm", "quantize", "gemm", "moe"]),
     ]
@@ -103,7 +104,7 @@ def test_the_cuda_handlers_launch_where_xla_says_without_the_gil_or_memory_of_th
             jax.block_until_ready(jax.jit(call)())
             launches = driver.take_launches()
             kinds = [launch.kernel.decode().partition("_")[0] for launch in launches]
-            assert [kind if kind in ("repack", "quantize", "moe") else "gemm" for kind in kinds] == expected
+            assert [kind if kind in ("repack", "quantize", "moe") else "gemm" for kind in kinds] == expected, kinds
             assert {(launch.gpu, launch.stream, launch.captured) for launch in launches} == {(1, stream, True)}
     assert [name for name in driver.calls() if name.startswith("cuMemAlloc")] == []
 
