@@ -15,7 +15,8 @@ Splits: TypeAlias = Mapping[str, tuple[str, ...]]
 class Axes(NamedTuple):
     """Labels each axis that may be split over devices, as einsum would. An axis of size 1 is never split."""
 
-    operands: Mapping[str, Labels]  # An operand that is left out is whole on every device.
+    # Where two operands' shardings conflict, the earlier one stays. One that is left out is whole on every device.
+    operands: Mapping[str, Labels]
     results: tuple[Labels, ...]
     multiples: Mapping[str, int] = {}  # A shard's length along the label must be a multiple of this.
 

@@ -143,7 +143,7 @@ def _differentiate(primals: Any, tangents: Any, *, call: Call, names: tuple[str,
     shardings = {name: jax.typeof(arrays[name]).sharding for name in slopes}
 
     def run(varied: Arrays, fixed: Arrays) -> Any:
-        return bind(call, {name: (varied | fixed)[name] for name in names})[0]
+        return bind(call, varied | fixed)[0]
 
     def forward(varied: Arrays, fixed: Arrays) -> Any:
         arguments = {own_names[name]: array for name, array in (varied | fixed).items()}

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from fp8mm._gradients.operands import packed
-from fp8mm.jax._call import Arrays, Axes, Call, Splits
+from fp8mm.jax._call import Arrays, Axes, Call, Labels, Splits
 from fp8mm.jax._primitive import bind, with_first_axis
 from fp8mm.jax._sharding import on_first_shard, start_of_shard
 from fp8mm.jax._tracing import MOST_AXES, read_moe, trace_moe
@@ -37,7 +37,8 @@ class Experts(Call):
         tokens = (*(f"token{axis}" for axis in range(arrays["x"].ndim - 1)), None)
         # A sum over devices would change the order of a token's slots.
         weights = (None if self.accumulation == "invariant" else "expert", None, None)
-        return Axes({name: tokens if name in _OF_TOKENS else weights for name in arrays}, (tokens,))
+        labels: dict[str, Labels] = {name: tokens for name in _OF_TOKENS if name in arrays}
+        return Axes(labels | {name: weights for name in arrays if name not in labels}, (tokens,))
 
     def run_shard(self, arrays: Arrays, splits: Splits) -> list[jax.Array]:
         if "expert" not in splits:

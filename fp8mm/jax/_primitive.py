@@ -13,14 +13,15 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from fp8mm.jax._call import Arrays, Call
-from fp8mm.jax._sharding import run_sharded
+from fp8mm.jax._sharding import mesh_of, run_sharded, with_result_shardings
 
 CALL = Primitive("fp8mm")
 CALL.multiple_results = True
 
 
 def bind(call: Call, arrays: Arrays) -> list[jax.Array]:
-    names, values = tuple(arrays), _varying_alike(list(arrays.values()))
+    names = tuple(sorted(arrays))
+    values = _varying_alike([arrays[name] for name in names])
     # The jaxpr gives the results' types, and shows JAX that lowering needs to know the devices.
     jaxpr = _run.trace(call, names, True, *values).jaxpr
     return list(CALL.bind(*values, call=call, names=names, jaxpr=jaxpr))  # type: ignore[no-untyped-call]
@@ -54,10 +55,16 @@ def _map(_axis: Any, values: Any, axes: Any, *, call: Call, names: tuple[str, ..
     }
     if not mapped:
         return bind(call, arrays), [None] * len(jaxpr.out_avals)
-    results = call.fold(arrays | mapped, mapped.keys(), len(next(iter(mapped.values()))))
-    if results is None:
-        results = jax.lax.map(lambda example: bind(call, arrays | example), mapped)
-    return results, [0] * len(results)
+    first = jax.typeof(next(iter(mapped.values())))
+
+    def run(mapped: Arrays, shared: Arrays) -> Any:
+        results = call.fold(shared | mapped, mapped.keys(), first.shape[0])
+        return results or jax.lax.map(lambda example: bind(call, shared | example), mapped)
+
+    specs = [jax.P(first.sharding.spec[0], *result.sharding.spec) for result in jaxpr.out_avals]  # type: ignore[no-untyped-call]
+    shardings = [jax.NamedSharding(mesh_of(values), spec) for spec in specs]
+    shared = {name: array for name, array in arrays.items() if name not in mapped}
+    return with_result_shardings(run, shardings)(mapped, shared), [0] * len(specs)
 
 
 CALL.def_impl(lambda *values, call, names, jaxpr: _run(call, names, True, *values))  # type: ignore[no-untyped-call]

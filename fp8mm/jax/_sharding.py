@@ -15,8 +15,8 @@ from fp8mm.jax._call import Arrays, Axes, Call, Labels, Splits
 def run_sharded(call: Call, arrays: Arrays, may_call_back: bool) -> list[jax.Array]:
     """XLA splits a custom call only by calling back into Python while it compiles."""
     mesh, axes = mesh_of(arrays), call.axes(arrays)
-    labels = {name: axes.operands.get(name, (None,) * array.ndim) for name, array in arrays.items()}
-    axes = axes._replace(operands=labels)
+    whole = {name: (None,) * array.ndim for name, array in arrays.items() if name not in axes.operands}
+    axes = axes._replace(operands={**axes.operands, **whole})
     run = _partitioned(call, axes, arrays) if may_call_back and not mesh.manual_axes else call.run
     if not mesh.explicit_axes:
         return run(arrays)

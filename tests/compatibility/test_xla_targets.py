@@ -3,13 +3,16 @@
 JAX promises to read a serialized program for only six months, so none is stored.
 """
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from support.products import BFLOAT16, E4M3, E5M2, assert_equal, exact_problem, product, quantized, wide
 
 jax = pytest.importorskip("jax")
 
-import fp8mm.jax  # noqa: E402, F401
+import fp8mm.jax  # noqa: E402
 
 A, B, SCALE_A, SCALE_B, BIAS = exact_problem(4, 16, 32, formats=(E4M3, E5M2)).values()
 Y = product(A, B, SCALE_A, SCALE_B)
@@ -91,3 +94,19 @@ def test_quantization(call, axis, dtype, limit):
     data, scale = call("fp8mm_quantize_v1", (x,), expected, limit)
     assert_equal(data, expected[0], dtype)
     assert_equal(scale, expected[1])
+
+
+def test_a_quantized_in_a_program_that_was_exported_while_it_was_a_named_tuple():
+    pytest.importorskip("flatbuffers")
+    program = (
+        "import collections, sys, jax, numpy\n"
+        "Pair = collections.namedtuple('Pair', 'data scale')\n"
+        "jax.export.register_namedtuple_serialization(Pair, serialized_name='fp8mm.Quantized(e4m3, (1, 128))')\n"
+        "pair = Pair(numpy.ones((4, 32), 'float8_e4m3fn'), numpy.ones((4, 1), 'float32'))\n"
+        "doubling = jax.jit(lambda pair: Pair(pair.data, 2 * pair.scale))\n"
+        "sys.stdout.buffer.write(jax.export.export(doubling, platforms=['cpu', 'cuda'])(pair).serialize())"
+    )
+    stored = bytearray(subprocess.check_output([sys.executable, "-c", program]))
+    result = jax.export.deserialize(stored).call(fp8mm.Quantized(A, SCALE_A, block=(1, 128)))
+    assert result.block == (1, 128)
+    assert_equal(np.asarray(result.dequantize()), 2 * wide(A) * SCALE_A)

@@ -171,6 +171,7 @@ SHARDED = {
     "quantize across": (partial(quantize, axis=0), DENSE[:1], [IJ], IJ, "all-reduce"),
     "per tensor": (partial(quantize, axis=None), DENSE[:1], [IJ], IJ, "all-reduce"),
     "quantize blocks": (partial(quantize, block=(128, 128)), [floats(256, 256)], [IJ], IJ, ""),
+    "groups in another order": (groups, GROUPS[:3], [(("j", "i"),), (), ()], (("j", "i"),), ""),
     "vmap": (jax.vmap(linear, (0, None)), DENSE[:2], [("i",), ("j",)], IJ, ""),
 }
 
@@ -187,6 +188,12 @@ def test_sharded_arrays_stay_sharded(mesh, rng, case):
     first = jax.tree.leaves(result)[0]
     assert result_spec is None or first.sharding.is_equivalent_to(NamedSharding(mesh, P(*result_spec)), first.ndim)
     assert collectives(compiled) == set(needed.split())
+
+
+def test_a_sharded_axis_may_be_mapped_where_the_rows_must_be_sorted(mesh, rng):
+    a, b, offsets = lossless(rng, (4, 8, 32)), columns(3, 32, 8)(rng), np.array([2, 2, 7], np.int32)
+    result = jax.jit(jax.vmap(groups, (0, None, None)))(sharded(mesh, a, ("i",)), b, offsets)
+    assert_equal(np.asarray(result), np.stack([fp8mm.reference.grouped_matmul(each, b, offsets=offsets) for each in a]))
 
 
 def test_a_call_outside_jit_stays_sharded_too(mesh, rng):
