@@ -1,5 +1,6 @@
 """Tells PyTorch and JAX about Quantized, whether they are imported before fp8mm or after it. It imports neither."""
 
+import functools
 import importlib.util
 import json
 import sys
@@ -36,6 +37,8 @@ def _flatten_with(key: Callable[[str], Any]) -> Callable[[Quantized[Any]], tuple
 
 
 def _register_with_torch(torch: Any) -> None:
+    if not hasattr(torch.serialization, "add_safe_globals"):  # An error here would fail the user's `import torch`.
+        return
     trees = torch.utils._pytree
     trees.register_pytree_node(
         Quantized,
@@ -71,7 +74,7 @@ class _LoaderThatRegisters:
 
 
 class _Watcher:
-    """A finder that leaves the finding to the others, and has one module registered with once it has been run."""
+    """A finder that leaves the finding to the others, and calls `register` once the named module has been run."""
 
     def __init__(self, name: str, register: _Registration) -> None:
         self.name, self.register, self.is_searching = name, register, False
@@ -90,6 +93,7 @@ class _Watcher:
         return spec
 
 
+@functools.cache
 def register_with_frameworks() -> None:
     for name, register in ("torch", _register_with_torch), ("jax", _register_with_jax):
         if getattr(sys.modules.get(name), "__file__", None) is not None:

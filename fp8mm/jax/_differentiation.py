@@ -154,7 +154,7 @@ def _differentiate(primals: Any, tangents: Any, *, call: Call, names: tuple[str,
             gradients = rule.backward(ARRAYS, kept | saved, wanted, gradient)
             return {name: gradients[own_names[name]] for name in shardings}
 
-        return result, jax.tree_util.Partial(with_result_shardings(pull_back, shardings), saved)
+        return result, jax.tree_util.Partial(with_result_shardings(pull_back, shardings), saved)  # type: ignore[no-untyped-call]
 
     function = jax.custom_vjp(run)
     function.defvjp(forward, lambda pull_back, gradient: (pull_back(gradient), None))

@@ -14,7 +14,7 @@ def _register(node: type, name: str, stored_kind: str | None = None) -> None:
         serialized_name=name,
         serialize_auxdata=lambda kind: json.dumps(kind).encode(),
         deserialize_auxdata=lambda stored: parse_kind(stored_kind or bytes(stored)),
-        from_children=unflatten,
+        from_children=lambda aux_data, children: unflatten(aux_data, children),
     )
 
 

@@ -85,7 +85,7 @@ def _spec(labels: Labels, splits: Splits, shape: tuple[int, ...] | None = None) 
 
 def _partitioned(call: Call, axes: Axes, arrays: Arrays) -> Callable[[Arrays], list[jax.Array]]:
     # JAX holds on to the functions below, so they must not hold the tracers.
-    shapes = {name: jax.ShapeDtypeStruct(array.shape, array.dtype) for name, array in sorted(arrays.items())}
+    shapes = {name: jax.typeof(array) for name, array in sorted(arrays.items())}
 
     def partition(mesh: Any, operands: tuple[Arrays], results: Any) -> tuple[Any, ...]:
         splits = _find_splits(axes, mesh, operands[0], results)
@@ -143,10 +143,11 @@ def _rule(axes: Axes, operands: Arrays, result_shapes: list[list[int]]) -> SdySh
         ArrayMapping(*(factor(labels[axis], length, f"own_{index}_{axis}") for axis, length in enumerate(shape)))  # type: ignore[no-untyped-call]
         for index, (labels, shape) in enumerate(labelled)
     ]
+    sizes: dict[str, Any] = {f"within_{label}": side for label, side in sides.items()}
     return SdyShardingRule(
         tuple(mappings[: len(operands)]),
         tuple(mappings[len(operands) :]),
         reduction_factors=tuple(dict.fromkeys(summed)),
         need_replication_factors=tuple(dict.fromkeys(whole)),
-        **{f"within_{label}": side for label, side in sides.items()},
+        **sizes,
     )

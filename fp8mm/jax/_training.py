@@ -39,7 +39,7 @@ def moe(
     A weight may also be floats, which have a gradient. The layer then runs as two grouped products.
     """
     operands = x, gate_up, down, expert_ids, expert_weights, residual
-    if not any(hasattr(weight, "dtype") and weight.dtype.itemsize > 1 for weight in (gate_up, down)):
+    if not any(hasattr(weight, "dtype") and _holds_wide_floats(weight) for weight in (gate_up, down)):
         return run_fused(operands, activation, out_dtype, accumulation, fp8_backward)
     x, gate_up, down, ids, shares, residual = jax.tree.map(jnp.asarray, operands)
     tokens: Any = x

@@ -259,7 +259,7 @@ def test_matmul_topk(jitted, rng, left, right):
     ],
     ids=str,
 )
-def test_groups_along_k_and_n(jitted, rng, a, scale_a, b, scale_b, bias):
+def test_each_shape_of_scale_along_k_and_n(jitted, rng, a, scale_a, b, scale_b, bias):
     problem = {"offsets": np.array([7, 7, 33], np.int32), "bias": integers(rng, bias, np.float32)}
     for name, shape, scale in ("a", a, scale_a), ("b", b, scale_b):
         problem[name] = integers(rng, shape, np.float32 if scale is None else E4M3)
