@@ -87,7 +87,6 @@ def test_an_engine_gives_stocks_logits(started, case):
     pairs = {"ours": (ours, stock), "control": (uncompiled, stock), "float": (ours, floats), "stock": (stock, floats)}
     # A median overlooks the few tokens that a rounding sends to another expert.
     off = {name: errors(*pair).median().item() for name, pair in pairs.items()}
-    print(case, off, errors(ours, floats).max(), errors(stock, floats).max())
 
     taken = "fp8mm took 24 linear layers," if model is DENSE else "linear layers and 6 expert layers,"
     assert taken in (folder / "fp8mm.log").read_text()
