@@ -65,10 +65,23 @@ class _JaxArrays:
         return _functions.quantize(x), _functions.quantize(x, axis=0)
 
     def times_dequantized(self, a: Any, b: Any, offsets: Any) -> Any:
-        floats = self.dequantize(b, out_dtype=a.dtype) if isinstance(b, Quantized) else b.astype(a.dtype)
-        ends = self._ends(offsets, len(a))
-        result = jax.lax.ragged_dot(a, floats, jnp.diff(ends, prepend=0))
-        return jnp.where(jnp.arange(len(a))[:, None] < ends[-1], result, 0)
+        """Pads each group to whole tiles of the mean group's height, which at most doubles the work.
+
+        Except on a TPU, jax.lax.ragged_dot would multiply every row by every matrix.
+        """
+        rows, groups = len(a), len(b)
+        if not rows:
+            return jnp.zeros_like(a, shape=(0, b.shape[2]))
+        height, ends = -(-rows // groups), self._ends(offsets, rows)
+        sizes = jnp.diff(ends, prepend=0)
+        counts = -(-sizes // height)
+        padding = (counts.cumsum() - counts) * height - (ends - sizes)  # This many rows are added before each group.
+        owners = self.count_up_to(counts.cumsum()[:-1], (rows + groups * (height - 1)) // height)
+        sources = jnp.arange(len(owners) * height).reshape(-1, height) - padding[owners, None]
+        floats = self.dequantize(b[owners], out_dtype=a.dtype) if isinstance(b, Quantized) else b[owners]
+        products = jax.lax.collapse(a.at[sources].get(mode="clip") @ floats.astype(a.dtype), 0, 2)
+        places = jnp.arange(rows) + padding[self.count_up_to(ends[:-1], rows)]
+        return jnp.where(jnp.arange(rows)[:, None] < ends[-1], products.at[places].get(mode="clip"), 0)
 
     def sum_groups(self, x: Any, offsets: Any) -> Any:
         """A product gives the same bits on every run, which a scatter on a GPU would not."""
@@ -129,7 +142,7 @@ def _rule_for(call: Call, arrays: Arrays) -> tuple[_gradients.Rule, dict[str, st
 
 def _differentiate(primals: Any, tangents: Any, *, call: Call, names: tuple[str, ...], jaxpr: Any) -> Any:
     """Only the arrays that have a tangent are differentiated, since the rules treat a frozen weight differently."""
-    arrays = dict(zip(names, primals, strict=True))
+    arrays = dict(zip(names, map(jnp.asarray, primals), strict=True))
     slopes = {
         name: tangent
         for name, tangent in zip(names, tangents, strict=True)
@@ -157,7 +170,7 @@ def _differentiate(primals: Any, tangents: Any, *, call: Call, names: tuple[str,
         return result, jax.tree_util.Partial(with_result_shardings(pull_back, shardings), saved)  # type: ignore[no-untyped-call]
 
     function = jax.custom_vjp(run)
-    function.defvjp(forward, lambda pull_back, gradient: (pull_back(gradient), None))
+    function.defvjp(forward, lambda pull_back, gradient: (pull_back(jnp.asarray(gradient)), None))
     varied = {name: arrays.pop(name) for name in slopes}
     result, slope = jax.jvp(lambda varied: function(varied, arrays), (varied,), (slopes,))
     return [result], [slope]

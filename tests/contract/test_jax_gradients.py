@@ -121,6 +121,17 @@ def test_frozen_weights_pass_the_gradient_on(jax_device, rng, block, fp8_backwar
     assert max(errors_of(rng, function, formula, [powers(rng, (24, 200))])) < EXACT[jax_device]
 
 
+@pytest.mark.parametrize(("rows", "groups"), [(0, 2), (1, 1), (3, 7), (23, 5)])
+def test_frozen_groups_may_have_any_sizes(rng, rows, groups):
+    stack, x, slope = powers(rng, (groups, 16, 8)), powers(rng, (rows, 16)), powers(rng, (rows, 8))
+    pull_back = jax.jit(lambda ends: jax.vjp(partial(grouped_matmul, b=stack, offsets=ends), x)[1](slope)[0])
+    extremes = np.zeros(groups), np.full(groups, rows), np.append(np.minimum(np.arange(1, groups), rows), rows)
+    for ends in *extremes, *np.sort(rng.integers(0, rows + 1, (20, groups))):
+        is_member = np.searchsorted(ends, np.arange(rows), side="right") == np.arange(groups)[:, None]
+        expected = np.einsum("gm,mn,gkn->mk", is_member, slope, stack)
+        np.testing.assert_array_equal(pull_back(ends.astype(np.int32)), expected)
+
+
 def test_a_frozen_weight_s_product_does_not_round_the_gradient_unless_asked_to(rng):
     w, x, slope = quantize(powers(rng, (24, 40))), powers(rng, (12, 40)), rng.standard_normal((12, 24), np.float32)
     exact = wide(slope) @ wide(w.dequantize())
