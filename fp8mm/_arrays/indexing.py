@@ -120,6 +120,13 @@ class _Torch(Library):
     def strides(self, codes: Any) -> Shape:
         return tuple(codes.stride())
 
+    def join(self, parts: Sequence[Any], lengths: Sequence[int], rest: Shape, like: Any, depth: int | None) -> Any:
+        if depth is None:
+            return super().join(parts, lengths, rest, like, depth)
+        # Inductor cannot write a part of an empty FP8 tensor.
+        as_bytes = [part.view(self.module.uint8) for part in parts]
+        return super().join(as_bytes, lengths, rest, as_bytes[0], depth).view(like.dtype)
+
     def index_array(self, entry: Any, like: Any) -> Any:
         array = self.asarray(entry, like)
         return array.long() if isinstance(entry, list | tuple | range) and not array.numel() else array

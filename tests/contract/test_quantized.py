@@ -125,7 +125,8 @@ def test_it_pickles_and_copies(rng, name, options):
     w = fp8mm.quantize(kind.move(x), **options)
     for restored in pickle.loads(pickle.dumps(w)), copy.deepcopy(w):
         assert type(restored) is type(w) and restored.data is not w.data and restored.data.dtype == w.data.dtype
-        assert_equal(kind.fetch(restored.dequantize()), x)
+        fetch = np.asarray if name == "jax:cpu" else kind.fetch  # JAX unpickles onto its default device.
+        assert_equal(fetch(restored.dequantize()), x)
 
 
 @pytest.mark.parametrize("imports", ["fp8mm, torch", "torch, fp8mm"])
