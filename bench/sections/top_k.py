@@ -88,11 +88,14 @@ def _race(rig: Rig, search: Search) -> Row:
 
     if search.kind == "from NumPy":
         on_host = queries.float().cpu().numpy()
+        # Only an index in DeviceArrays takes queries from the host.
+        stored = fp8mm.Quantized(index.data.view(torch.uint8).cpu().numpy(), index.scale.cpu().numpy(), index.format)
+        resident = fp8mm.to_device(stored) if queries.is_cuda else stored
 
         def round_trip(_: int) -> object:
             return [part.cpu() for part in in_pytorch(torch.from_numpy(on_host).to(rig.device).bfloat16())]
 
-        ours = finding(lambda _: fp8mm.matmul_topk(on_host, index.T, search.k), rounded, TOLERANCE)
+        ours = finding(lambda _: fp8mm.matmul_topk(on_host, resident.T, search.k), rounded, TOLERANCE)
         return rig.race_uncaptured(
             {"fp8mm": ours, "bfloat16": finding(round_trip, exact, BFLOAT16_TOLERANCE)}, HOST_CALLS
         )
