@@ -46,6 +46,7 @@ def test_a_state_dict_outlives_its_models_memory_and_is_saved_as_plain_tensors(d
     loaded = torch.load(io.BytesIO(file.getvalue()))
     assert {type(each) for each in (*loaded.values(), *expected.values())} == {torch.Tensor}
     assert_same_state(loaded, expected)
+    assert_same_state(state, expected)
 
 
 @pytest.mark.parametrize("width", [64, 50])

@@ -6,6 +6,7 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
 from support.architectures import compare, error_of, float_share, logits_of, shrunk_model  # noqa: E402
+from torch import nn  # noqa: E402
 
 from fp8mm.torch import convert, convert_for_training  # noqa: E402
 
@@ -57,6 +58,13 @@ def test_a_router_that_is_a_linear_layer_stays_in_float(function):
     assert [name for name, why in skipped.items() if "routes" in why] == [
         f"model.layers.{i}.mlp.router.gate" for i in (1, 2, 3)
     ]
+
+
+def test_a_router_is_known_by_the_stack_of_matrices_beside_it():
+    block = nn.ModuleDict({"stack": nn.Module(), "layer": nn.Linear(8, 8)})
+    for shape, converted in ((8, 4, 4), []), ((8, 1, 1), ["layer"]):
+        block.stack.weight = nn.Parameter(torch.ones(shape))
+        assert convert(block).converted == converted
 
 
 def test_tying_again_gives_a_float_head():

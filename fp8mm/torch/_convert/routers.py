@@ -27,8 +27,8 @@ def _count_of_experts(module: nn.Module) -> int:
     if _is_list(module):
         return len(module._modules)
     stacks = [each for each in (*module._parameters.values(), *module._buffers.values()) if each is not None]
-    counts = {len(each) for each in stacks if each.dim() == 3 and not hasattr(module, "kernel_size")}
-    return counts.pop() if len(counts) == 1 else 0
+    counts = {len(each) for each in stacks if each.dim() == 3 and min(each.shape) > 1}
+    return counts.pop() if len(counts) == 1 and not hasattr(module, "kernel_size") else 0
 
 
 def _holds_experts(module: nn.Module) -> bool:

@@ -24,7 +24,9 @@ class Entry(Tensor):
         name = getattr(func, "__name__", "")
         entries = [each for each in tree_leaves((args, kwargs)) if type(each) is cls]
         with torch._C.DisableTorchFunctionSubclass():
-            if name in ("__deepcopy__", "__reduce_ex__", "__repr__"):
+            if name == "__deepcopy__":
+                return args[0].clone()
+            if name in ("__reduce_ex__", "__repr__"):
                 args = args[0].as_subclass(Tensor), *args[1:]
             elif name == "record_stream" and args[0]._owner is not None:
                 args = args[0]._owner, *args[1:]
@@ -33,7 +35,7 @@ class Entry(Tensor):
             for entry, version in watched:
                 if entry._after_write and entry._version != version:
                     entry._after_write()
-            if name in ("__deepcopy__", "__reduce_ex__"):
+            if name == "__reduce_ex__":
                 return result
             return tree_map_only(Tensor, lambda each: _linked_if_view(each, entries), result)
 
