@@ -3,11 +3,13 @@
 import hashlib
 import json
 import logging
+import multiprocessing
 import os
 import re
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -63,9 +65,12 @@ def with_includes(source: str, headers: dict[str, str]) -> dict[str, str]:
     return headers
 
 
+find_compiler = cache(Compiler)
+
+
 class Builder:
     def __init__(self, target: Path, cache: Path) -> None:
-        self.compiler = Compiler()
+        self.compiler = find_compiler()
         self.target = target
         self.cache = cache
 
@@ -90,14 +95,19 @@ class Builder:
         return {"name": variant.name, "mainloop": variant.mainloop, **asdict(variant), **sizes}
 
 
+def build_one(target: Path, cache: Path, kernel: str | Variant) -> dict[str, Any]:
+    builder = Builder(target, cache)
+    return builder.module(kernel, f"{kernel}.cu", {}) if isinstance(kernel, str) else builder.variant(kernel)
+
+
 def build(target: Path, cache: Path) -> None:
     """Fills `target` with the cubins and manifest.json."""
     builder = Builder(target, cache)
     shutil.rmtree(target, ignore_errors=True)
     target.mkdir(parents=True)
     cache.mkdir(parents=True, exist_ok=True)
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        list(pool.map(lambda name: builder.module(name, f"{name}.cu", {}), UTILITY_MODULES))
-        variants = list(pool.map(builder.variant, VARIANTS))
-    manifest = {"compiler": builder.compiler.version, "variants": variants}
+    # NVRTC's threads mostly wait for each other. A forked process also knows this package by the name setup.py gave it.
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0)), multiprocessing.get_context("fork")) as pool:
+        built = list(pool.map(partial(build_one, target, cache), [*VARIANTS, *UTILITY_MODULES]))
+    manifest = {"compiler": builder.compiler.version, "variants": built[: len(VARIANTS)]}
     (target / "manifest.json").write_text(json.dumps(manifest, indent=1))

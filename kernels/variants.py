@@ -98,8 +98,8 @@ BLOCKWISE_SHAPES = [
     skinny(16, 128, "overlapped"),
     skinny(32, 128),
     cooperative(64, 128, "overlapped"),
-    *(cooperative(128, tile_n, "overlapped") for tile_n in (48, 64, 96)),
-    *(cooperative(128, tile_n) for tile_n in (128, 160, 192)),
+    *(cooperative(128, tile_n, "overlapped") for tile_n in (48, 64, 80, 96)),
+    *(cooperative(128, tile_n) for tile_n in (64, 96, 112, 128, 144, 160, 192)),
     cooperative(192, 128),
     *(cooperative(256, tile_n) for tile_n in (96, 128)),
 ]
