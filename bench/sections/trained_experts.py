@@ -12,13 +12,13 @@ from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 from fp8mm._gradients import run_experts
 from fp8mm.torch import convert, convert_for_training
-from fp8mm.torch._ops.gradients import ARRAYS, activate
+from fp8mm.torch._ops.gradients import ARRAYS
 from harness.results import Row
 from harness.rig import Entrant, Rig, near, prepared_copy
 from harness.shapes import Experts
 
 TOLERANCE = 0.15  # A gradient has passed through up to three FP8 products.
-CALLS = 2
+CALLS = 4
 FROZEN = [(Experts(128, 8, 2048, 768), 4096), (Experts(8, 2, 4096, 14336), 4096), (Experts(64, 6, 2048, 1408), 4096)]
 # The sweeps show from how many tokens for each expert training pays.
 TRAINED = [
@@ -53,11 +53,11 @@ def _block(rig: Rig, model: Experts) -> nn.Module:
 
 
 def _in_bfloat16(block: Any, x: Tensor, ids: Tensor, shares: Tensor) -> Any:
-    """Routes the tokens as fp8mm does, which takes fewer passes than in transformers, so only the products differ."""
+    """Routes the tokens as fp8mm does, which takes fewer passes than in transformers."""
 
     def experts(rows: Tensor, offsets: Tensor) -> Tensor:
-        hidden = activate("silu", True, functional.grouped_mm(rows, block.gate_up_proj.mT, offs=offsets))
-        return functional.grouped_mm(hidden, block.down_proj.mT, offs=offsets)
+        gate, up = functional.grouped_mm(rows, block.gate_up_proj.mT, offs=offsets).chunk(2, -1)
+        return functional.grouped_mm(functional.silu(gate) * up, block.down_proj.mT, offs=offsets)
 
     return run_experts(ARRAYS, x, ids, shares, block.num_experts, experts)
 

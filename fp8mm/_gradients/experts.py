@@ -32,10 +32,9 @@ class _Routing(NamedTuple):
 def _sort(arrays: Arrays, expert_ids: Array, count: int) -> _Routing:
     ids = as_rows(expert_ids)
     is_held = (ids >= 0) & (ids < count)
-    ids = arrays.where(is_held, ids, count).flatten()
-    slots = ids.argsort(stable=True)
-    rows = slots.argsort().reshape(is_held.shape)
-    return _Routing(arrays.count_up_to(ids[slots], count), slots, slots[:, None] // is_held.shape[1], rows, is_held)
+    ids, slots, rows = arrays.sort(arrays.where(is_held, ids, count).flatten())
+    tokens = slots[:, None] // is_held.shape[1]
+    return _Routing(arrays.count_up_to(ids, count), slots, tokens, rows.reshape(is_held.shape), is_held)
 
 
 def run_experts(

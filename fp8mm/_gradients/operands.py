@@ -88,11 +88,10 @@ def times_frozen(arrays: Arrays, gradient: Array, weight: Any, offsets: Array | 
 def times_in_fp8(arrays: Arrays, gradient: Array, weight: Any, offsets: Array | None, **options: Any) -> Array:
     """This product sums over the weight's rows, so no scale of the weight may vary from one row to the next."""
     if isinstance(weight, Quantized) and weight.block is None:
-        scale = weight.scale.mT
+        # The scales move to the gradient, which would then be too small for float16.
+        scale = arrays.astype(weight.scale.mT, wide_type(arrays, gradient))
         if offsets is not None:
             scale = scale[0] if scale.shape[0] == 1 else scale[:, 0][groups_of(arrays, offsets, gradient.shape[0])]
-        # The scales move to the gradient, which would then be too small for float16.
-        scale = arrays.astype(scale, wide_type(arrays, gradient))
         return multiply(arrays, gradient * scale, weight.data, offsets, scale_b=1.0, **options)
     if isinstance(weight, Quantized) and weight.block != (_BLOCK, _BLOCK):
         weight = arrays.dequantize(weight, out_dtype=arrays.bfloat16)  # It is quantized again, along the other axis.

@@ -135,10 +135,11 @@ def _normalize(arrays: Arrays, eps: float, x: Array, weight: Array) -> Array:
 
 
 def _bias_gradient(arrays: Arrays, kept: Arguments, gradient: Array, shape: tuple[int, ...]) -> Array:
-    axis, offsets = _grouped_axis(kept), kept.get("offsets")
+    axis = _grouped_axis(kept)
+    offsets: Array = kept.get("offsets")
     sums = arrays.sum_groups(gradient, offsets) if axis == "M" else gradient.sum(-2, dtype=arrays.float32)
     if axis == "N":  # Columns past the last offset have no bias.
-        return arrays.where(arrays.count_up_to(kept["offsets"][-1:], sums.shape[0]) == 0, sums, 0)
+        return arrays.where(arrays.count_up_to(offsets, sums.shape[0]) < offsets.shape[0], sums, 0)
     return _sum_batches(sums[..., None, :], shape[:-1][: 1 if axis else max(kept["ranks"][1] - 2, 0)])
 
 

@@ -34,6 +34,9 @@ class Arrays(Protocol):
     def route(self, x: Array, sources: Array, targets: Array) -> Array:
         """Returns `x[sources].sum(1)`. Its gradient is `route(gradient, targets, sources)`, which needs no atomics."""
 
+    def sort(self, keys: Array) -> tuple[Array, Array, Array]:
+        """Sorts a vector of small integers stably. Returns them, the order, and the inverse of that permutation."""
+
     def count_up_to(self, ordered: Array, limit: int) -> Array:
         """Returns, for each of 0 to `limit - 1`, how many of these sorted integers do not exceed it, as int32."""
 

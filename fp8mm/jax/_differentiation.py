@@ -98,6 +98,10 @@ class _JaxArrays:
     def route(self, x: Any, sources: Any, targets: Any) -> Any:
         return _route(x, sources, targets)
 
+    def sort(self, keys: Any) -> tuple[Any, Any, Any]:
+        order = jnp.argsort(keys, stable=True)
+        return keys[order], order, jnp.argsort(order)
+
     def count_up_to(self, ordered: Any, limit: int) -> Any:
         return jnp.searchsorted(ordered, jnp.arange(limit), side="right").astype(jnp.int32)
 

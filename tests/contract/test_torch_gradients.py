@@ -216,6 +216,17 @@ def test_moe_trains_floating_weights(device, is_compiled):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_copying_the_halves_of_a_large_gate_changes_nothing(device, dtype, monkeypatch):
+    weights, (ids, shares) = [dense.to(dtype) for _, dense in experts(device)], routes(device, (40,), 3, 5)
+    inputs, results = leaves([powers(device, 40, 144).to(dtype), *weights]), []
+    for least in 1, 2**40:
+        monkeypatch.setattr("fp8mm.torch._ops.gradients._LEAST_COPIED", least)
+        results.append((y := moe(*inputs, ids, shares), *torch.autograd.grad(y.sum(), inputs)))
+    for result, expected in zip(*results, strict=True):
+        assert_near(result.ravel(), expected.ravel(), EXACT)
+
+
 def test_float16_tokens_may_have_inner_values_beyond_its_range(device):
     gate_up, down = powers(device, 2, 64, 32) * 64, powers(device, 2, 32, 32) / 2**14
     (ids, shares), x = routes(device, (40,), 2, 2), powers(device, 40, 32) * 64

@@ -289,5 +289,5 @@ def test_convert_gives_fused_layers_the_fp8_backward_and_they_compile(device):
     convert(model, scope="all", fp8_backward=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.delattr(fp8mm._gradients.products, "times_frozen")
-        expected = passes(model, x)
-    torch.testing.assert_close(passes(model, x, torch.compile(model, fullgraph=True, backend="aot_eager")), expected)
+        results = [passes(model, x, run) for run in (model, torch.compile(model, fullgraph=True, backend="aot_eager"))]
+    assert max(map(error, *results)) < 0.08  # Compiled code runs the layers apart, and so rounds their gradients apart.

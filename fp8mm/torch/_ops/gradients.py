@@ -12,7 +12,7 @@ import fp8mm
 from fp8mm import _gradients
 from fp8mm._ops.quantized import Quantized, pack
 from fp8mm.torch._ops import functions
-from fp8mm.torch._ops.dispatch import Operator, data_of
+from fp8mm.torch._ops.dispatch import Operator, data_of, needs_operator
 from fp8mm.torch._ops.operators import LINEAR, MATMUL, QUANTIZE_BOTH_WAYS
 
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
@@ -24,6 +24,9 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
 }
 # PyTorch's grouped product takes fewer than 1024 groups, and rows of whole 16-byte chunks.
 _MOST_GROUPS, _CHUNK = 1023, 8
+# On a GPU, PyTorch reaches the memory's speed on strided or broadcast operands only with elements of this size.
+_WORD = torch.int64
+_LEAST_COPIED = 2**26  # With fewer elements, launching the copies of two halves takes longer than they save.
 
 
 def _times_dequantized(a: Tensor, b: Any, scale_b: Tensor | None, offsets: Tensor, **place: Any) -> Tensor:
@@ -37,12 +40,13 @@ def _times_dequantized(a: Tensor, b: Any, scale_b: Tensor | None, offsets: Tenso
         rows = functional.pad(rows, (0, -depth % _CHUNK))
         b = functional.pad(b, (0, -width % _CHUNK, 0, -depth % _CHUNK)).contiguous()
     ends = offsets.clamp(0, len(a)).cummax(0).values.int()
-    indices, result = torch.arange(len(a), dtype=torch.int32, device=a.device)[:, None], rows.new_zeros(())
+    indices = torch.arange(len(a), dtype=torch.int32, device=a.device)[:, None]
+    result = rows.new_zeros((), dtype=_WORD)
     for first in reversed(range(0, count, _MOST_GROUPS)):
         own = slice(first, first + _MOST_GROUPS)
         # The product leaves the rows past its last offset uninitialized.
-        result = functional.grouped_mm(rows, b[own], offs=ends[own])[:, :width].where(indices < ends[own][-1], result)
-    return result.to(a.dtype).contiguous()
+        result = functional.grouped_mm(rows, b[own], offs=ends[own]).view(_WORD).where(indices < ends[own][-1], result)
+    return result.view(dtype)[:, :width].to(a.dtype).contiguous()
 
 
 _TIMES_DEQUANTIZED = Operator(
@@ -61,6 +65,18 @@ class _Route(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return _sum_rows(gradient, *ctx.saved_tensors), None, None
+
+
+class _ContiguousHalves(torch.autograd.Function):
+    """The gate's four passes then run three times as fast, which more than pays for this copy."""
+
+    @staticmethod
+    def forward(_ctx: Any, x: Tensor) -> tuple[Tensor, ...]:
+        return tuple(half.contiguous().view(x.dtype) for half in x.view(_WORD).chunk(2, -1))
+
+    @staticmethod
+    def backward(_ctx: Any, *gradients: Tensor) -> Tensor:
+        return torch.cat(gradients, -1)
 
 
 def _sum_rows(x: Tensor, sources: Tensor) -> Tensor:
@@ -96,8 +112,12 @@ class _Tensors:
             return _Route.apply(x, sources, targets)  # type: ignore[no-untyped-call]
         return _sum_rows(x, sources)
 
+    def sort(self, keys: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        ordered, order = keys.int().sort(stable=True)
+        return ordered, order, order.scatter(0, order, torch.arange(keys.shape[0], device=keys.device))
+
     def count_up_to(self, ordered: Tensor, limit: int) -> Tensor:
-        bounds = torch.arange(limit, device=ordered.device)
+        bounds = torch.arange(limit, dtype=ordered.dtype, device=ordered.device)
         return torch.searchsorted(ordered.contiguous(), bounds, right=True, out_int32=True)
 
     def is_transposed(self, x: Tensor) -> bool:
@@ -111,6 +131,9 @@ class _Tensors:
 
     def halves(self, x: Tensor) -> Any:
         """The gradient of a split is one concatenation, where each slice's would fill a whole tensor."""
+        is_large = not needs_operator((x,), counts_autograd=False) and x.numel() >= _LEAST_COPIED
+        if is_large and x.is_contiguous() and x.shape[-1] % _CHUNK == x.storage_offset() == 0:
+            return _ContiguousHalves.apply(x)  # type: ignore[no-untyped-call]
         return x.split([x.shape[-1] // 2] * 2, -1)  # type: ignore[no-untyped-call]
 
     def activation(self, name: str | None, x: Tensor) -> Tensor:
