@@ -51,12 +51,12 @@ class _SharedInputs:
         if parent.training:  # A compiled, checkpointed region may not change objects outside it.
             return forward(parent, *arguments, **options)
         for names, shared in self.groups:
-            shared.is_open = shared.serves([parent._modules[name] for name in names])
+            shared.layers = [parent._modules[name] for name in names]
         try:
             return forward(parent, *arguments, **options)
         finally:
             for _, shared in self.groups:
-                shared.is_open, shared.pending = False, {}
+                shared.layers, shared.pending = (), {}
 
 
 def fuse(model: nn.Module) -> None:

@@ -142,7 +142,7 @@ class Linear(FrozenModule, nn.Linear):
         if type(input) is not Tensor and (name := self._name_as_leaf(input)):
             return input.tracer.create_proxy("call_module", name, (input,), {})  # type: ignore[attr-defined,no-any-return]
         shared = self._shared
-        if shared is not None and shared.is_open and (result := shared.result_for(self, input)) is not None:
+        if shared is not None and shared.layers and (result := shared.result_for(self, input)) is not None:
             return result
         # Attribute access would go through nn.Module.__getattr__, at about a microsecond each.
         buffers: dict[str, Any] = self._buffers

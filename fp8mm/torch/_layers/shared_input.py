@@ -9,11 +9,14 @@ from torch import Tensor, nn
 
 from fp8mm._ops.quantized import pack
 from fp8mm.torch._layers.frozen import zero_weight
+from fp8mm.torch._ops.capture import is_capturing
 from fp8mm.torch._ops.dispatch import needs_operator
 from fp8mm.torch._ops.functions import linear, matmul, quantize, result_types
 from fp8mm.torch._ops.joined import LINEAR_JOINED, concatenated, view_of_all
 
 MOST_JOINED_ROWS = 64  # Beyond this, copying the results apart costs more than the one product saves.
+# Below this many elements of input, an eager model waits for the host, to which sharing codes adds work.
+LEAST_SHARED_EAGERLY = 1 << 22
 
 
 class SharedInput:
@@ -28,19 +31,23 @@ class SharedInput:
         self.parameters = [layer._parameters for layer in layers]
         self.sizes = [layer.out_features for layer in layers]
         self.block = layers[0].block
-        self.is_open = False  # The layers share their work only while their parent's forward runs.
+        self.layers: Sequence[Any] = ()  # They are here, and share their work, only while their parent's forward runs.
         self.pending: dict[int, tuple[Tensor, int, Any]] = {}
         self.views: list[tuple[Tensor, Tensor]] = []
+        self.whole: tuple[list[int], Any] | None = None
         self.join()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({name: value for name, value in state.items() if name != "whole"})
+        vars(self).update(state, layers=(), whole=None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"whole": None}
 
     def join(self) -> None:
         """Moves the weights together again, after they were moved or loaded. It waits until all are on one device."""
         if self._is_joined() or not self.sizes:
             return
-        self.views = []
+        self.views, self.whole = [], None
         weights, scales = ([each[name] for each in self.buffers] for name in ("weight", "weight_scale"))
         kinds = {(type(each), each.device, each.dim()) for each in (*weights, *scales)}
         if kinds != {(Tensor, weights[0].device, 2)} or [len(weight) for weight in weights] != self.sizes:
@@ -56,7 +63,7 @@ class SharedInput:
 
     def dissolve(self) -> None:
         """Ends the sharing for good, so that the joined weight is freed with the last layer that views it."""
-        self.views, self.sizes = [], []
+        self.views, self.whole, self.sizes = [], None, []
 
     def _is_joined(self) -> bool:
         if not self.views:
@@ -70,7 +77,9 @@ class SharedInput:
         """Says whether one product would compute what calling each of these modules does."""
         if not self._is_joined():
             if not torch.compiler.is_compiling():  # The old weights may be all that is left on their device.
-                self.views = []
+                self.views, self.whole = [], None
+            return False
+        if len(layers) != len(self.sizes):  # Another thread has left the parent.
             return False
         first = layers[0]
         for layer, buffers in zip(layers, self.buffers, strict=True):
@@ -84,7 +93,6 @@ class SharedInput:
 
     def multiply(self, x: Tensor, layer: Any, **epilogue: Any) -> Tensor | None:
         """Returns all the layers' results side by side, under the options of any one of them, or else None."""
-        weights, scales = [view[0] for view in self.views], [view[1] for view in self.views]
         biases: list[Any] = [each["bias"] for each in self.parameters]
         is_traced = x.is_meta or needs_operator((x,), counts_autograd=False)
         if is_traced and self._needs_gradient(x):  # The backward pass would keep a joined copy of the weights.
@@ -93,19 +101,30 @@ class SharedInput:
         amax_limit, accumulation, fp8_backward = _options(layer)
         if is_traced:
             dtype, written = result_types(x, None)
+            weights, scales = [view[0] for view in self.views], [view[1] for view in self.views]
             operands = x, weights, scales, bias, amax_limit, written, accumulation
             return LINEAR_JOINED.overload(*operands, tile=self.block, **epilogue).to(dtype)  # type: ignore[no-any-return]
-        weight = pack(concatenated(weights), concatenated(scales), "e4m3", self.block)
         options = {"amax_limit": amax_limit, "accumulation": accumulation, "fp8_backward": fp8_backward}
-        return linear(x, weight, None, bias, **options, **epilogue)
+        return linear(x, self._whole(), None, bias, **options, **epilogue)
+
+    def _whole(self) -> Any:
+        """Assigning to `data` keeps a tensor's identity, and changes only its address."""
+        addresses = [each.data_ptr() for view in self.views for each in view]
+        if self.whole is not None and self.whole[0] == addresses:
+            return self.whole[1]
+        weight, scale = (concatenated(parts) for parts in zip(*self.views, strict=True))
+        whole = pack(weight, scale, "e4m3", self.block)
+        is_view = [weight.data_ptr(), scale.data_ptr()] == addresses[:2]
+        self.whole = (addresses, whole) if is_view else None
+        return whole
 
     def result_for(self, layer: Any, x: Tensor) -> Tensor | None:
         """The first layer works for all. Another gets its part if it was given the very same tensor, unchanged."""
         if not isinstance(x, Tensor) or not x.dim():  # torch.fx records each layer's own call.
             return None
         version = 0 if torch.compiler.is_compiling() or x.is_inference() else x._version
-        if layer._shared_index == 0:
-            self.pending = {index: (x, version, each) for index, each in enumerate(self._share(x, layer))}
+        if layer._shared_index == 0 and (parts := self._share(x, layer)):
+            self.pending = {index: (x, version, each) for index, each in enumerate(parts)}
         entry = self.pending.pop(layer._shared_index, None)
         if entry is None or entry[0] is not x or entry[1] != version:
             return None
@@ -122,10 +141,12 @@ class SharedInput:
         if torch.compiler.is_compiling():  # A graph for any number of rows must not depend on it.
             has_few_rows = torch.fx.experimental.symbolic_shapes.statically_known_true(has_few_rows)
         if has_few_rows:
-            whole = self.multiply(x, layer)
+            whole = self.multiply(x, layer) if self.serves(self.layers) else None
             # Models view these results in any shape, so each must be contiguous. A single row already is.
             return [] if whole is None else [each.contiguous() for each in whole.split_with_sizes(self.sizes, -1)]
-        if self._needs_gradient(x) or x.itemsize == 1 or not x.is_floating_point():
+        if x.is_cuda and not torch.compiler.is_compiling() and x.numel() < LEAST_SHARED_EAGERLY and not is_capturing():
+            return []
+        if not self.serves(self.layers) or self._needs_gradient(x) or x.itemsize == 1 or not x.is_floating_point():
             return []
         rows = x.reshape(-1, x.shape[-1])
         return [quantize(rows, amax_limit=layer.amax_limit, block=self.block and (1, 128))] * len(self.sizes)
