@@ -212,10 +212,28 @@ def test_a_whole_fp8_checkpoint_trains_and_saves(tmp_path, model_type):
         assert convert(each, scope="all").converted and error_of(logits_of(each), expected) < 0.1
 
 
+@pytest.mark.parametrize("way", ["whole", "LoRA on FP8", "LoRA on floats"])
+def test_experts_train_under_autocast_and_checkpointing(way):
+    model = shrunk_model("qwen3_moe")
+    convert(model, scope="all") if way == "LoRA on FP8" else convert_for_training(model)
+    if way != "whole":
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["down_proj"], init_lora_weights=False))
+    ids, trained, gradients = torch.randint(3, 200, (2, 16)), [p for p in model.parameters() if p.requires_grad], []
+    for _ in range(2):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model.train()(input_ids=ids, labels=ids, use_cache=False).loss
+        gradients.append(torch.autograd.grad(loss, trained))
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert all(each.any() and each.dtype == torch.float32 for each in gradients[0])
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
+
+
 def test_fp8_layers_that_stay_frozen_are_reported():
     convert(model := shrunk_model("mixtral"), scope="all")
     model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+    hooked = model.get_submodule("base_model.model.model.layers.0.self_attn.k_proj")
+    hooked.forward = hooked.forward  # This is how accelerate adds its hooks.
     skipped = convert_for_training(model, skip="experts").skipped
     frozen = {name for name, each in model.named_modules() if isinstance(each, Linear | Experts)}
-    assert {name.rpartition(".")[2] for name in frozen} == {"base_layer", "experts"}
+    assert {name.rpartition(".")[2] for name in frozen} == {"base_layer", "experts", "k_proj"}
     assert frozen == {name for name, reason in skipped.items() if "stays frozen in FP8" in reason}

@@ -15,6 +15,8 @@ from fp8mm.torch._layers.linear import Linear
 from fp8mm.torch._layers.training import TrainingExperts, TrainingLinear, thaw_experts, train_experts
 from fp8mm.torch._libraries.adapters import wrapped_by
 
+_REPLACED = "its forward has been replaced"
+
 
 def convert_for_training(
     model: nn.Module, skip: str | Iterable[str] | Callable[[str, nn.Module], bool] = ("lm_head",)
@@ -30,15 +32,14 @@ def convert_for_training(
     for names, is_skipped in swap.layers_and_skips(model, skip):
         layer = model.get_submodule(names[0])
         reason = "skip names it" if is_skipped else by_place.get(id(layer))
-        if type(layer) is Linear and id(layer) not in adapted:
-            swap.install(model, names, layer := _thawed(layer))
-            accept_codes(layer)
-        elif type(layer) is Experts and id(layer) not in adapted and not reason:
-            thaw_experts(layer)
-            accept_codes(layer)
         if isinstance(layer, FrozenModule):
-            why = "an adapter wraps it" if id(layer) in adapted else reason or f"it is a {type(layer).__name__}"
-            reason = f"{why}, so it stays frozen in FP8"
+            # Experts have no float class to go back to.
+            why = "an adapter wraps it" if id(layer) in adapted else _reason_not_to_thaw(layer)
+            if why := why or (reason if isinstance(layer, Experts) else None):
+                reason = f"{why}, so it stays frozen in FP8"
+            else:
+                swap.install(model, names, layer := _thawed(layer))
+                accept_codes(layer)
         if reason := reason or _change_class(layer):
             skipped.update(dict.fromkeys(names, reason))
         else:
@@ -46,15 +47,24 @@ def convert_for_training(
     return Conversion(converted, skipped)
 
 
+def _reason_not_to_thaw(layer: nn.Module) -> str | None:
+    if type(layer) not in (Linear, Experts):
+        return f"it is a {type(layer).__name__}"
+    return _REPLACED if "forward" in vars(layer) else None
+
+
 def _thawed(layer: Any) -> nn.Module:
     """Returns the float layer that this one stands for, which is the same object unless it was a Conv1D."""
+    if isinstance(layer, Experts):
+        thaw_experts(layer)
+        return layer
     weight = layer.weight.clone()
     if layer._was_transposed:
         from transformers.pytorch_utils import Conv1D
 
         layer._leave_group()
         bias, layer = layer.bias, Conv1D(0, 0).train(layer.training)
-        layer.nf, layer.nx, layer.bias, weight = *weight.shape, bias, weight.T.contiguous()
+        (layer.nf, layer.nx), layer.bias, weight = weight.shape, bias, weight.T.contiguous()
     layer.weight = nn.Parameter(weight)
     result: nn.Module = layer.requires_grad_()
     return result
@@ -66,7 +76,7 @@ def _change_class(layer: nn.Module) -> str | None:
     if isinstance(layer, TrainingExperts):
         return None
     if "forward" in vars(layer):
-        return "its forward has been replaced"
+        return _REPLACED
     if may_be_experts(layer):
         if (form := experts_form(layer)) is None:
             return f"it is a {kind}, which computes something else than Experts"

@@ -63,7 +63,7 @@ def _training_class(origin: type) -> Any:
 def train_experts(module: Any, first_name: str, is_transposed: bool, activation: Activation) -> None:
     """Changes a float module in place."""
     vars(module)["_form"] = first_name, is_transposed, activation
-    module.__class__ = _training_class(type(module))
+    module.__class__ = _training_class(module.__class__)
 
 
 def thaw_experts(experts: Experts) -> None:

@@ -54,7 +54,7 @@ def needs_operator(operands: tuple[object, ...], counts_autograd: bool = True) -
         elif operand is None:
             continue
         elif isinstance(operand, Tensor) or (
-            isinstance(operand, Quantized) and needs_operator(operand, counts_autograd)
+            isinstance(operand, Quantized) and needs_operator((operand.data, operand.scale), counts_autograd)
         ):
             return True
     return False

@@ -146,7 +146,7 @@ class _Tensors:
         inputs = tuple(
             each if keeps_graph and each.requires_grad else each.detach().requires_grad_() for each in inputs
         )
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             result = function(*inputs)
         pull_back = partial(torch.autograd.grad, result, inputs, create_graph=keeps_graph)
         return result if keeps_graph else result.detach(), pull_back
