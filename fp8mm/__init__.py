@@ -10,7 +10,6 @@ from fp8mm._plan import Plan
 try:
     from fp8mm._arrays.device_array import DeviceArray
     from fp8mm._cuda.devices import is_available
-    from fp8mm._ops.moe import moe
     from fp8mm._ops.operations import (
         dequantize,
         explain,
@@ -18,6 +17,7 @@ try:
         linear,
         matmul,
         matmul_topk,
+        moe,
         quantize,
         to_device,
     )

@@ -28,6 +28,7 @@ UTILITY_MODULES = (
     "groups",
     "moe_scatter",
     "moe_combine",
+    "float64",
     "idle",
 )
 OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++20", "--ptxas-options=-v", "--device-as-default-execution-space")

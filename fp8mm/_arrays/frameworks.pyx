@@ -8,6 +8,7 @@ from cpython.exc cimport PyErr_Clear
 from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport int64_t, uintptr_t
+from libc.string cimport strcpy
 
 from fp8mm._arrays cimport dlpack as dl
 from fp8mm._arrays.device_array cimport DeviceArray, wrap
@@ -182,6 +183,7 @@ cdef class NumPy(Framework):
         elif dtype.type is sys.modules["numpy"].void and dtype.names is None:  # np.load forgets ml_dtypes' types.
             if dtype.itemsize == 1:
                 dtype = numpy_dtype(UINT8)
+                strcpy(view.other_dtype, b"V1")
             elif dtype.itemsize == 2:
                 raise TypeError(
                     f"{view.name} has dtype V2, which names no type. If it was saved as bfloat16, pass "

@@ -21,13 +21,15 @@ cdef struct View:
     int ordinal
     bint is_output
     bint writable
-    char other_dtype[DTYPE_NAME_BYTES]  # This is the type's name, when the type is OTHER_DTYPE.
+    char other_dtype[DTYPE_NAME_BYTES]  # This names the type if it is OTHER_DTYPE, or is only read as UINT8.
+    Tensor wide  # If `tensor` is the float32 copy of float64, this is the original. Otherwise it has no address.
 
 
 cdef inline void clear_view(View* view, const char* name, bint is_output) noexcept nogil:
     view.name = name
     view.form = ABSENT
-    view.tensor.data = NULL
+    view.tensor.data = view.wide.data = NULL
+    view.other_dtype[0] = 0
     view.tensor.value = 0
     view.tensor.dtype = FLOAT32
     view.tensor.rank = 0

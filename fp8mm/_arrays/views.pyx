@@ -88,7 +88,7 @@ cdef DLDataType dlpack_dtype(DType dtype) noexcept:
 
 
 cdef str view_dtype_name(const View* view):
-    if view.tensor.dtype == OTHER_DTYPE:
+    if view.tensor.dtype == OTHER_DTYPE or (view.tensor.dtype == DType.UINT8 and view.other_dtype[0]):
         return <const char*>view.other_dtype
     return dtype_name(view.tensor.dtype)
 

@@ -1,5 +1,5 @@
-# The one table of a product's arrays. Reading, checking, uploading, repacking, the kernel's parameters and XLA's calls
-# are all loops over it. docs/contributing.md has the recipe for adding a row.
+# The one table of the arrays of a product or a mixture of experts. Reading, checking, uploading, repacking, the
+# kernel's parameters and XLA's calls are all loops over it. docs/contributing.md has the recipe for adding a row.
 
 
 cdef extern from "enums.h":
@@ -18,6 +18,15 @@ cdef extern from "enums.h":
         ROLE_COUNT
 
 
+# A mixture of experts has its tokens as A and its first weight as B, and these as well. No GEMM kernel is given them.
+cdef enum:
+    DOWN = ROLE_COUNT
+    SCALE_DOWN
+    EXPERT_IDS
+    EXPERT_WEIGHTS
+    OPERAND_COUNT
+
+
 # How an operand's shape follows from the product's. A problem holds each in the form that is given here, where G counts
 # the matrices of b, and is 1 if there is only one.
 cdef enum ShapeClass:
@@ -27,6 +36,7 @@ cdef enum ShapeClass:
     PER_COLUMN  # [G, 1, N]
     PER_GROUP  # [G, 1, 1]
     PER_RESULT  # [..., M, N], with half as many columns when gated, and k when only the best are kept
+    PER_SLOT  # [..., M, top]
     PER_DEPTH  # [1, 1, K]
     SINGLE  # [1, 1, 1]
 
@@ -50,6 +60,7 @@ cdef enum:  # An operand's traits are a union of these.
 cdef struct Operand:
     const char* name
     const char* name_in_linear
+    const char* name_in_moe  # This is NULL if moe does not take it.
     ShapeClass shape
     Types types
     int traits
@@ -57,36 +68,44 @@ cdef struct Operand:
 
 cdef inline Operand operand(int role) noexcept nogil:
     if role == A:
-        return Operand("a", "x", LEFT, CODES, REQUIRED)
+        return Operand("a", "x", "x", LEFT, CODES, REQUIRED)
     if role == B:
-        return Operand("b", "weight", RIGHT, CODES, REQUIRED)
+        return Operand("b", "weight", "gate_up", RIGHT, CODES, REQUIRED)
     if role == SCALE_A:
-        return Operand("scale_a", "input_scale", PER_ROW, FLOATS, SCALAR_ALLOWED)
+        return Operand("scale_a", "input_scale", NULL, PER_ROW, FLOATS, SCALAR_ALLOWED)
     if role == SCALE_B:
-        return Operand("scale_b", "weight_scale", PER_COLUMN, FLOATS, SCALAR_ALLOWED)
+        return Operand("scale_b", "weight_scale", "gate_up.scale", PER_COLUMN, FLOATS, SCALAR_ALLOWED)
     if role == BIAS:
-        return Operand("bias", "bias", PER_COLUMN, FLOATS, OPTIONAL)
+        return Operand("bias", "bias", NULL, PER_COLUMN, FLOATS, OPTIONAL)
     if role == OFFSETS:
-        return Operand("offsets", "offsets", PER_GROUP, INTEGERS, OPTIONAL)
+        return Operand("offsets", "offsets", NULL, PER_GROUP, INTEGERS, OPTIONAL)
     if role == RESIDUAL:
-        return Operand("residual", "residual", PER_RESULT, FLOATS, OPTIONAL)
+        return Operand("residual", "residual", "residual", PER_RESULT, FLOATS, OPTIONAL)
     if role == OUT_SCALE:
-        return Operand("out_scale", "out_scale", SINGLE, FLOATS, OPTIONAL | SCALAR_ALLOWED)
+        return Operand("out_scale", "out_scale", NULL, SINGLE, FLOATS, OPTIONAL | SCALAR_ALLOWED)
     if role == RMS_WEIGHT:
-        return Operand("rms_weight", "rms_weight", PER_DEPTH, FLOATS, OPTIONAL | LINEAR_ONLY)
+        return Operand("rms_weight", "rms_weight", NULL, PER_DEPTH, FLOATS, OPTIONAL | LINEAR_ONLY)
     if role == INDICES:
-        return Operand("indices", "indices", PER_RESULT, INTEGERS, OPTIONAL | WRITTEN)
-    return Operand("out", "out", PER_RESULT, RESULTS, OPTIONAL | WRITTEN)
+        return Operand("indices", "indices", NULL, PER_RESULT, INTEGERS, OPTIONAL | WRITTEN)
+    if role == DOWN:
+        return Operand("down", NULL, "down", RIGHT, CODES, REQUIRED)
+    if role == SCALE_DOWN:
+        return Operand("scale_down", NULL, "down.scale", PER_COLUMN, FLOATS, SCALAR_ALLOWED)
+    if role == EXPERT_IDS:
+        return Operand("expert_ids", NULL, "expert_ids", PER_SLOT, INTEGERS, REQUIRED)
+    if role == EXPERT_WEIGHTS:
+        return Operand("expert_weights", NULL, "expert_weights", PER_SLOT, FLOATS, REQUIRED)
+    return Operand("out", "out", "out", PER_RESULT, RESULTS, OPTIONAL | WRITTEN)
 
 
 cdef inline int scale_role(int role) noexcept nogil:
-    """Returns the role of the scale of A or B."""
-    return SCALE_A if role == A else SCALE_B
+    """Returns the role of the scale of A, B or DOWN."""
+    return SCALE_A if role == A else SCALE_B if role == B else SCALE_DOWN
 
 
 cdef inline bint follows_rows(int role) noexcept nogil:
     """Whether the operand's leading axes are those of a. Otherwise its first axis counts the matrices of b."""
-    return operand(role).shape in (LEFT, PER_ROW, PER_RESULT)
+    return operand(role).shape in (LEFT, PER_ROW, PER_RESULT, PER_SLOT)
 
 
 cdef inline bint is_written(int role) noexcept nogil:

@@ -3,7 +3,7 @@
 
 from libc.math cimport INFINITY
 
-from fp8mm._base.operands cimport RMS_WEIGHT, ROLE_COUNT, SCALE_A, A, B
+from fp8mm._base.operands cimport OPERAND_COUNT, RMS_WEIGHT, SCALE_A, A, B
 from fp8mm._base.tensor cimport E4M3, DType, Tensor, is_fp8, is_same_array, raise_rank
 
 
@@ -49,14 +49,21 @@ cdef struct GemmOptions:
     int best
 
 
+cdef extern from "moe_params.h":
+    enum:
+        MAX_EXPERTS
+
+
+# If it has DOWN, it is a mixture of experts. The grouping and the options are then those of the first product.
 cdef struct GemmProblem:
     Grouping grouping
     int groups
     # With block scales, this many columns (1 or SCALE_BLOCK) share each of b's. Otherwise it is 0. For J blocks of K,
     # SCALE_A is then [..., M, J], or absent if a holds floats, and SCALE_B is [G, J, ceil(N / block_columns)].
     int block_columns
+    int down_block_columns  # This is the same for DOWN.
     unsigned given  # This has a bit for each role. The operands of the other roles are not filled in.
-    Tensor operands[ROLE_COUNT]  # Each has the form of its ShapeClass, and broadcasts through zero strides.
+    Tensor operands[OPERAND_COUNT]  # Each has the form of its ShapeClass, and broadcasts through zero strides.
     GemmOptions options
 
 
@@ -74,19 +81,14 @@ cdef inline DType format_of(const GemmProblem* problem, int role) noexcept nogil
     return problem.operands[role].dtype if is_fp8(problem.operands[role].dtype) else E4M3
 
 
-cdef inline bint multiplies_itself(const GemmProblem* problem) noexcept nogil:
-    """Whether b is the transpose of a, in the same memory."""
+cdef inline bint shares_codes(const GemmProblem* problem) noexcept nogil:
+    """Whether b is the transpose of a floating a, and is quantized alike, so that doing it once serves both."""
     if problem.operands[A].data != problem.operands[B].data or problem.grouping not in (DENSE, BATCHED):
         return False
     cdef Tensor a = problem.operands[A]
     raise_rank(&a, 3)
-    return is_same_array(&a, &problem.operands[B])
-
-
-cdef inline bint shares_codes(const GemmProblem* problem) noexcept nogil:
-    """Whether a and b are the same floats and are quantized alike, so that doing it once serves both."""
     return (
-        quantizes_input(problem) and multiplies_itself(problem) and problem.options.amax_limit == INFINITY
+        quantizes_input(problem) and is_same_array(&a, &problem.operands[B]) and problem.options.amax_limit == INFINITY
         and not has(problem, SCALE_A) and not has(problem, RMS_WEIGHT) and problem.block_columns != SCALE_BLOCK
     )
 

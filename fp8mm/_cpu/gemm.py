@@ -13,7 +13,7 @@ import numpy as np
 
 from fp8mm._cpu import elementwise, selection, tensor_core
 from fp8mm._cpu.formats import Array, decode, format_of, store
-from fp8mm._cpu.quantization import normalized, quantize, quantize_static
+from fp8mm._cpu.quantization import normalized_tiles, quantize, quantize_static
 from fp8mm._cpu.tiling import SCALE_BLOCK, spans, tiles
 
 # A tile's sums, a partial product and both decoded operands take at most 16 + 16 + 32 + 32 MiB.
@@ -170,27 +170,27 @@ def _finish(product: Product, tile: Array, part: int | slice, rows: tuple[slice,
         store(tile, target)
 
 
-def _quantized(product: Product, rows: Array, amax_limit: float) -> tuple[Array, Array]:
+def _quantized(product: Product, rows: Array, amax_limit: float, **norm: Any) -> tuple[Array, Array]:
     """Returns e4m3 codes, and their scales: one in each row, or one for each of its blocks."""
     codes = np.empty(rows.shape, ml_dtypes.float8_e4m3fn)
     scale = np.empty((*rows.shape[:-1], -(-rows.shape[-1] // SCALE_BLOCK) if product.block_columns else 1), np.float32)
     if product.block_columns:
-        quantize(rows, codes, scale, amax_limit=amax_limit, block_rows=1)
+        quantize(rows, codes, scale, amax_limit=amax_limit, block_rows=1, **norm)
     else:
-        quantize(rows, codes, scale[..., 0], amax_limit=amax_limit)
+        quantize(rows, codes, scale[..., 0], amax_limit=amax_limit, **norm)
     return codes, scale
 
 
 def _codes_of(product: Product, a: Array, scale: Array | None) -> tuple[Array, Array]:
     """Returns some rows of a as an FP8 matrix, with float32 scales [M, 1] or [M, J]. Floats are quantized here."""
-    if product.rms_weight is not None:
-        a = normalized(a, product.rms_weight.ravel(), product.rms_eps)
+    rms_weight = None if product.rms_weight is None else product.rms_weight.ravel()
     codes, rows = a, math.prod(a.shape[:-1])
     if scale is None:
-        codes, scale = _quantized(product, a, product.amax_limit)
+        codes, scale = _quantized(product, a, product.amax_limit, rms_weight=rms_weight, rms_eps=product.rms_eps)
     elif a.itemsize > 1:
         codes = np.empty(a.shape, ml_dtypes.float8_e4m3fn)
-        quantize_static(a, codes, float(scale.flat[0]))
+        for some, values in [((), a)] if rms_weight is None else normalized_tiles(a, rms_weight, product.rms_eps):
+            quantize_static(values, codes[some], float(scale.flat[0]))
     return codes.reshape(rows, a.shape[-1]), scale.astype(np.float32).reshape(rows, scale.shape[-1])
 
 

@@ -13,14 +13,15 @@ TILE_ELEMENTS = 1 << 18
 LEAST_SCALE = np.finfo(np.float32).smallest_normal  # Its reciprocal is finite.
 
 
-def normalized(x: Array, rms_weight: Array, rms_eps: float) -> Array:
-    """Returns RMSNorm along the last axis, in float32."""
-    with np.errstate(all="ignore"):
-        values = x.astype(np.float32, order="C")
-        mean = np.square(values).sum(-1, keepdims=True) / np.float32(x.shape[-1])
-        values *= np.float32(1) / np.sqrt(mean + np.float32(rms_eps))
-        values *= rms_weight.astype(np.float32)
-    return values
+def normalized_tiles(x: Array, rms_weight: Array, rms_eps: float) -> Iterator[tuple[tuple[slice, ...], Array]]:
+    """Yields the index of a few rows, and their RMSNorm along the last axis, in float32."""
+    for rows in tiles(x.shape[:-1], max(1, TILE_ELEMENTS // max(1, x.shape[-1]))):
+        with np.errstate(all="ignore"):
+            values = x[rows].astype(np.float32, order="C")
+            mean = np.square(values).sum(-1, keepdims=True) / np.float32(x.shape[-1])
+            values *= np.float32(1) / np.sqrt(mean + np.float32(rms_eps))
+            values *= rms_weight.astype(np.float32)
+        yield rows, values
 
 
 def _in_blocks(block: tuple[int, int], scale: Array, *arrays: Array) -> Iterator[tuple[Array, ...]]:
@@ -45,9 +46,8 @@ def quantize(
 ) -> None:
     """Fills data and the float32 scale, which is a grid of blocks, or else has the shape of x's leading axes."""
     if rms_weight is not None:
-        for rows in tiles(x.shape[:-1], max(1, TILE_ELEMENTS // max(1, x.shape[-1]))):
-            values, scales = normalized(x[rows], rms_weight, rms_eps), scale[rows] if rows else scale
-            quantize(values, data[rows], scales, amax_limit=amax_limit, block_rows=block_rows)
+        for rows, values in normalized_tiles(x, rms_weight, rms_eps):
+            quantize(values, data[rows], scale[rows] if rows else scale, amax_limit=amax_limit, block_rows=block_rows)
     elif block_rows:
         for grid, blocks, codes in _in_blocks((block_rows, SCALE_BLOCK), scale, x, data):
             _quantize_last_axes(blocks, codes, grid, amax_limit)

@@ -24,7 +24,7 @@ cdef struct Kernels:
     CUfunction find_group_maxima[3]  # The index is the input type from BFLOAT16.
     CUfunction quantize_groups[3]
     CUfunction select_best, select_single
-    CUfunction moe_count
+    CUfunction mark_lost_rows, moe_count
     CUfunction moe_scatter[2][3]  # The indices are whether it quantizes by blocks, and the input type from BFLOAT16.
     CUfunction moe_combine[3]
 

@@ -12,7 +12,7 @@ from fp8mm._cuda.loader cimport cuda, status_of, success
 from fp8mm._planner.catalog cimport cubin_folder, variant_count, variants
 
 cdef enum:
-    UTILITY_MODULES = 10
+    UTILITY_MODULES = 11
     PATH_BYTES = 4096
     CUDA_ERROR_FILE_NOT_FOUND = 301
 
@@ -125,6 +125,8 @@ cdef void load_utilities(Loader* loader, Kernels* kernels) noexcept nogil:
     find_for_each_float(loader, kernels.moe_scatter[1], "moe_scatter_blocks")
     load_module(loader, "moe_combine")
     find_for_each_float(loader, kernels.moe_combine, "moe_combine")
+    load_module(loader, "float64")
+    kernels.mark_lost_rows = find_function(loader, "mark_lost_rows")
     load_module(loader, "idle")
     kernels.idle = find_function(loader, "idle")
 

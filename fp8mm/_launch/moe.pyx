@@ -3,12 +3,12 @@
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
-from fp8mm._base.moe cimport (
-    DOWN, EXPERT_IDS, EXPERT_WEIGHTS, GATE_UP, MOE_OUT, MOE_RESIDUAL, X, follows_tokens, is_present
+from fp8mm._base.operands cimport (
+    DOWN, EXPERT_IDS, EXPERT_WEIGHTS, OFFSETS, OPERAND_COUNT, OUT, RESIDUAL, SCALE_A, SCALE_B, A, B, follows_rows,
+    scale_role
 )
-from fp8mm._base.operands cimport OFFSETS, OUT, SCALE_A, SCALE_B, A, B
 from fp8mm._base.params cimport OperandParams
-from fp8mm._base.problem cimport ALONG_M, NO_ACTIVATION, SCALE_BLOCK, GemmProblem
+from fp8mm._base.problem cimport ALONG_M, MAX_EXPERTS, NO_ACTIVATION, SCALE_BLOCK, has
 from fp8mm._base.tensor cimport (
     BFLOAT16, E4M3, FLOAT32, INT32, PITCH_BYTES, DType, Tensor, ceil_div, element_bytes, element_count, insert_axis,
     make_dense
@@ -16,17 +16,14 @@ from fp8mm._base.tensor cimport (
 from fp8mm._cuda.loader cimport success
 from fp8mm._launch.arena cimport Arena, any_scratch, close_arena, open_arena, reserve
 from fp8mm._launch.cubins cimport Kernels, load_kernels
-from fp8mm._launch.rows cimport (
-    has_contiguous_rows, merge_axes, operand_params, packed_bytes, packed_like, row_count, row_length
-)
+from fp8mm._launch.detours cimport add_detour, return_results, take_detours, why_uneven
+from fp8mm._launch.rows cimport has_contiguous_rows, operand_params, packed_bytes, packed_like, row_count, row_length
 from fp8mm._launch.staging cimport gemm_scratch_bytes, launch_gemm, plan_gemm
 from fp8mm._launch.submit cimport Geometry, launch_kernel
-from fp8mm._launch.walk cimport launch_copy
 
 
 cdef extern from "moe_params.h":
     enum:
-        MAX_EXPERTS
         ROUTING_CHUNKS
         FEW_SLOTS
         SCATTER_THREADS
@@ -49,7 +46,7 @@ cdef enum:
     WARP = 32
 
 
-cdef inline int64_t slot_count(const MoeProblem* problem) noexcept nogil:
+cdef inline int64_t slot_count(const GemmProblem* problem) noexcept nogil:
     return element_count(&problem.operands[EXPERT_IDS])
 
 
@@ -67,47 +64,53 @@ cdef Tensor packed_matrix(int64_t rows, int64_t columns, DType dtype, char* data
 
 
 cdef void fill_products(
-    GemmProblem* products, const MoeProblem* problem, const MoePlan* plan, char* scratch
+    GemmProblem* products, const GemmProblem* problem, const MoePlan* plan, char* scratch
 ) noexcept nogil:
     """The second product is given floats, which it quantizes on the way."""
     cdef const Tensor* down = &problem.operands[DOWN]
     cdef int64_t slots = slot_count(problem), experts = down.shape[0], width = down.shape[1], inner = down.shape[2]
-    cdef int64_t scales_per_row = ceil_div(width, SCALE_BLOCK) if problem.block_columns[0] else 1
+    cdef int64_t scales_per_row = ceil_div(width, SCALE_BLOCK) if problem.block_columns else 1
     cdef Tensor offsets = dense_matrix(experts, 1, INT32, scratch + plan.offsets)
+    # Hidden values may pass float16's range. They are quantized next, so bfloat16's precision is enough.
+    cdef DType hidden_dtype = FLOAT32 if problem.operands[A].dtype == FLOAT32 else BFLOAT16
     cdef GemmProblem* product
     cdef int index, weight
     insert_axis(&offsets, 2)
     for index in range(2):
-        product, weight = &products[index], DOWN if index else GATE_UP
-        product.grouping, product.groups, product.block_columns = ALONG_M, experts, problem.block_columns[index]
+        product, weight = &products[index], DOWN if index else B
+        product.grouping, product.groups = ALONG_M, experts
+        product.block_columns = problem.down_block_columns if index else problem.block_columns
         product.given, product.options = 1 << A | 1 << B | 1 << SCALE_B | 1 << OFFSETS | 1 << OUT, problem.options
-        product.operands[B], product.operands[SCALE_B] = problem.operands[weight], problem.operands[weight + 1]
+        product.operands[B], product.operands[SCALE_B] = problem.operands[weight], problem.operands[scale_role(weight)]
         product.operands[OFFSETS] = offsets
     products[0].given |= 1 << SCALE_A
     products[0].operands[A] = packed_matrix(slots, width, E4M3, scratch + plan.codes)
     products[0].operands[SCALE_A] = dense_matrix(slots, scales_per_row, FLOAT32, scratch + plan.scales)
-    products[0].operands[OUT] = packed_matrix(slots, inner, problem.operands[X].dtype, scratch + plan.hidden)
+    products[0].operands[OUT] = packed_matrix(slots, inner, hidden_dtype, scratch + plan.hidden)
     products[1].operands[A] = products[0].operands[OUT]
-    products[1].operands[OUT] = packed_matrix(slots, width, problem.operands[MOE_OUT].dtype, scratch + plan.results)
+    products[1].operands[OUT] = packed_matrix(slots, width, problem.operands[OUT].dtype, scratch + plan.results)
     products[1].options.activation, products[1].options.gated = NO_ACTIVATION, False
 
 
-cdef bint is_copied(const MoeProblem* problem, int role) noexcept nogil:
+cdef void plan_detours(const GemmProblem* problem, MoePlan* plan) noexcept nogil:
     """The kernels need evenly spaced tokens, and those of x must also be contiguous."""
-    cdef const Tensor* tensor = &problem.operands[role]
-    cdef int64_t pitch
-    if not follows_tokens(role) or not is_present(problem, role) or element_count(tensor) == 0:
-        return False
-    return not merge_axes(tensor, 0, tensor.rank - 1, &pitch) or (role == X and not has_contiguous_rows(tensor))
+    cdef const char* reason
+    cdef int role
+    for role in range(OPERAND_COUNT):
+        if not has(problem, role) or not follows_rows(role):
+            continue
+        reason = why_uneven(problem, role)
+        if role == A and not has_contiguous_rows(&problem.operands[A]):
+            reason = "its rows are not contiguous"
+        if reason != NULL:
+            add_detour(&plan.detours, problem, role, reason, &plan.scratch_bytes)
 
 
-cdef bint start_plan(const MoeProblem* problem, MoePlan* plan, GemmProblem* products) noexcept nogil:
+cdef bint start_plan(const GemmProblem* problem, MoePlan* plan, GemmProblem* products) noexcept nogil:
     """Lays out all but the products' own scratch memory. Returns whether there is anything to launch."""
     cdef int64_t experts = problem.operands[DOWN].shape[0]
-    cdef Tensor copy
-    cdef int role
-    memset(plan, 0, sizeof(MoePlan))
-    if element_count(&problem.operands[MOE_OUT]) == 0:
+    memset(plan, 0, <char*>plan.products - <char*>plan)
+    if element_count(&problem.operands[OUT]) == 0:
         return False
     fill_products(products, problem, plan, any_scratch())
     # The results take the place of the first product's input, which is no longer needed by then.
@@ -121,14 +124,11 @@ cdef bint start_plan(const MoeProblem* problem, MoePlan* plan, GemmProblem* prod
     plan.offsets = reserve(&plan.scratch_bytes, experts * sizeof(int))
     if slot_count(problem) > FEW_SLOTS:
         plan.lower_ids = reserve(&plan.scratch_bytes, (experts + 1) * ROUTING_CHUNKS * sizeof(int))
-    for role in range(MOE_ROLE_COUNT):
-        if is_copied(problem, role):
-            copy = packed_like(&problem.operands[role], NULL)
-            plan.copies[role] = reserve(&plan.scratch_bytes, packed_bytes(&copy))
+    plan_detours(problem, plan)
     return True
 
 
-cdef size_t moe_scratch_bytes(const MoeProblem* problem) noexcept nogil:
+cdef size_t moe_scratch_bytes(const GemmProblem* problem) noexcept nogil:
     cdef MoePlan plan
     cdef GemmProblem[2] products
     if start_plan(problem, &plan, products):
@@ -136,7 +136,7 @@ cdef size_t moe_scratch_bytes(const MoeProblem* problem) noexcept nogil:
     return plan.scratch_bytes
 
 
-cdef Status plan_moe(Device* device, const MoeProblem* problem, MoePlan* plan, CUstream stream) noexcept nogil:
+cdef Status plan_moe(Device* device, const GemmProblem* problem, MoePlan* plan, CUstream stream) noexcept nogil:
     cdef GemmProblem[2] products
     if not start_plan(problem, plan, products):
         return success()
@@ -149,16 +149,16 @@ cdef Status plan_moe(Device* device, const MoeProblem* problem, MoePlan* plan, C
 
 
 cdef MoeParams params_of(
-    const MoeProblem* problem, const MoePlan* plan, const GemmProblem* products, char* scratch
+    const GemmProblem* problem, const MoePlan* plan, const GemmProblem* products, char* scratch
 ) noexcept nogil:
     cdef const Tensor* results = &products[1].operands[OUT]
     cdef MoeParams params
     memset(&params, 0, sizeof(params))
-    params.x, params.out = operand_params(&problem.operands[X], 0), operand_params(&problem.operands[MOE_OUT], 0)
+    params.x, params.out = operand_params(&problem.operands[A], 0), operand_params(&problem.operands[OUT], 0)
     params.ids = operand_params(&problem.operands[EXPERT_IDS], 0)
     params.weights = operand_params(&problem.operands[EXPERT_WEIGHTS], 0)
-    if problem.has_residual:
-        params.residual = operand_params(&problem.operands[MOE_RESIDUAL], 0)
+    if has(problem, RESIDUAL):
+        params.residual = operand_params(&problem.operands[RESIDUAL], 0)
     params.rows, params.offsets = <int*>(scratch + plan.rows), <int*>(scratch + plan.offsets)
     if slot_count(problem) > FEW_SLOTS:
         params.lower_ids = <int*>(scratch + plan.lower_ids)
@@ -166,7 +166,7 @@ cdef MoeParams params_of(
     params.codes, params.code_pitch = scratch + plan.codes, products[0].operands[A].strides[0]
     params.scales = <float*>(scratch + plan.scales)
     params.results, params.result_pitch = results.data, results.strides[0] * element_bytes(results.dtype)
-    params.tokens, params.top = row_count(&problem.operands[X]), row_length(&problem.operands[EXPERT_IDS])
+    params.tokens, params.top = row_count(&problem.operands[A]), row_length(&problem.operands[EXPERT_IDS])
     params.experts, params.width = products[0].groups, row_length(results)
     return params
 
@@ -197,7 +197,7 @@ cdef Status launch_combine(Device* device, const Kernels* kernels, MoeParams par
 
 
 cdef Status run_layer(
-    Device* device, const MoeProblem* problem, const MoePlan* plan, char* scratch, CUstream stream
+    Device* device, const GemmProblem* problem, const MoePlan* plan, char* scratch, CUstream stream
 ) noexcept nogil:
     cdef const Kernels* kernels
     cdef GemmProblem[2] products
@@ -207,38 +207,32 @@ cdef Status run_layer(
     cdef MoeParams params = params_of(problem, plan, products, scratch)
     cdef Status status = load_kernels(device, &kernels)
     if not status.code and params.top:
-        status = launch_scatter(device, kernels, params, problem.block_columns[0] != 0, stream)
+        status = launch_scatter(device, kernels, params, problem.block_columns != 0, stream)
     for index in range(2):
         if not status.code:
             status = launch_gemm(device, &products[index], &plan.products[index], product_scratch, stream)
     return status if status.code else launch_combine(device, kernels, params, stream)
 
 
-cdef Status run_through_copies(
-    Device* device, const MoeProblem* problem, const MoePlan* plan, char* scratch, CUstream stream
+cdef Status run_through_detours(
+    Device* device, const GemmProblem* problem, const MoePlan* plan, char* scratch, CUstream stream
 ) noexcept nogil:
-    cdef MoeProblem staged = problem[0]
-    cdef Status status = success()
-    cdef int role
-    for role in range(MOE_ROLE_COUNT):
-        if is_copied(problem, role):
-            staged.operands[role] = packed_like(&problem.operands[role], scratch + plan.copies[role])
-            if not status.code and role != MOE_OUT:
-                status = launch_copy(device, &problem.operands[role], &staged.operands[role], stream)
+    if not plan.detours.roles:
+        return run_layer(device, problem, plan, scratch, stream)
+    cdef GemmProblem staged = problem[0]
+    cdef Status status = take_detours(device, &staged, &plan.detours, scratch, stream)
     if not status.code:
         status = run_layer(device, &staged, plan, scratch, stream)
-    if not status.code and is_copied(problem, MOE_OUT):
-        status = launch_copy(device, &staged.operands[MOE_OUT], &problem.operands[MOE_OUT], stream)
-    return status
+    return status if status.code else return_results(device, &staged, problem, &plan.detours, stream)
 
 
 cdef Status launch_moe(
-    Device* device, const MoeProblem* problem, const MoePlan* plan, void* scratch, CUstream stream
+    Device* device, const GemmProblem* problem, const MoePlan* plan, void* scratch, CUstream stream
 ) noexcept nogil:
     if plan.scratch_bytes == 0:  # The result is empty.
         return success()
     cdef Arena arena
     cdef Status status = open_arena(&arena, device, plan.scratch_bytes, scratch, stream)
     if not status.code:
-        status = run_through_copies(device, problem, plan, arena.memory, stream)
+        status = run_through_detours(device, problem, plan, arena.memory, stream)
     return close_arena(&arena, device, status, stream)

@@ -108,6 +108,14 @@ cdef inline OperandParams operand_params(const Tensor* tensor, int matrix_axes) 
     )
 
 
+cdef inline Tensor distinct_matrices(const GemmProblem* problem, int role) noexcept nogil:
+    """A matrix of b that all groups share is quantized or repacked once."""
+    cdef Tensor tensor = problem.operands[role]
+    if role == B and tensor.strides[0] == 0:
+        tensor.shape[0] = 1
+    return tensor
+
+
 cdef inline int64_t tiled_columns(const GemmProblem* problem) noexcept nogil:
     """Returns N as the tiles cover it. Each half of a gated weight is padded to whole runs."""
     cdef int64_t columns = problem.operands[B].shape[1]

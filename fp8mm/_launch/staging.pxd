@@ -1,20 +1,14 @@
 # Each launcher loads the kernels on first use, enters the context itself, and launches nothing for an empty result.
 # Its `scratch` is memory that the caller lends to its arena, or NULL.
 
-from fp8mm._base.operands cimport ROLE_COUNT
 from fp8mm._base.params cimport Choice
 from fp8mm._base.problem cimport GemmProblem
 from fp8mm._base.tensor cimport Tensor
 from fp8mm._cuda.abi cimport CUstream
 from fp8mm._cuda.devices cimport Device
 from fp8mm._cuda.loader cimport Status
+from fp8mm._launch.detours cimport Detours
 from fp8mm._launch.groups cimport Padding
-
-
-# The way of an operand through scratch memory.
-cdef struct Detour:
-    const char* reason  # This is NULL if the operand is used in place.
-    size_t offset
 
 
 # What a floating operand becomes before the GEMM.
@@ -30,7 +24,7 @@ cdef struct GemmPlan:
     bint is_quantized[2]  # A separate kernel quantizes A, or B.
     bint shares_codes  # B takes the codes and the scales of A.
     Choice choice
-    Detour detours[ROLE_COUNT]  # These follow quantization.
+    Detours detours  # These follow quantization.
     size_t quantize_offset  # Quantizing needs scratch memory of its own, which starts here.
     size_t sums_offset  # The sums of the slices of K start here, or what a selection keeps of its scores.
     # These two come last, since most calls have no use for them and leave them as they are.

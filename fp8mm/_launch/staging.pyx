@@ -1,31 +1,29 @@
 """Plans and runs a whole GEMM: the copies and quantization that its arrays need, and the kernel between them."""
 
 from libc.math cimport INFINITY
-from libc.stdint cimport int64_t
 from libc.string cimport memset
 
-from fp8mm._base.operands cimport CODES, OUT, PER_ROW, RMS_WEIGHT, SCALE_A, A, B, is_written, operand, scale_role
+from fp8mm._base.operands cimport CODES, OUT, RMS_WEIGHT, ROLE_COUNT, SCALE_A, A, B, operand, scale_role
 from fp8mm._base.params cimport MASKED_STORE
 from fp8mm._base.problem cimport (
     ALONG_K, DENSE, SCALE_BLOCK, QuantizeProblem, format_of, has, quantizes_input, shares_codes
 )
 from fp8mm._base.tensor cimport (
-    E4M3, FLOAT32, PITCH_BYTES, ceil_div, dense_like, element_bytes, element_count, is_fp8, make_dense, swap_axes
+    E4M3, FLOAT32, PITCH_BYTES, ceil_div, element_bytes, element_count, is_fp8, make_dense, swap_axes
 )
 from fp8mm._cuda.loader cimport success
 from fp8mm._launch.arena cimport Arena, any_scratch, close_arena, open_arena, reserve
+from fp8mm._launch.detours cimport add_detour, has_detour, return_results, staged_layout, take_detours, why_uneven
 from fp8mm._launch.gemm cimport launch_gemm_kernel, pick_store, shape_of
 from fp8mm._launch.groups cimport describe_padding, launch_padding, plan_padding, use_padded
 from fp8mm._launch.hardware cimport find_hardware
 from fp8mm._launch.quantize cimport quantize_scratch_bytes, quantize_with_scratch
 from fp8mm._launch.rows cimport (
-    Matrices, find_matrices, has_aligned_rows, matrix_axes_of, packed_bytes, packed_like, row_count, row_length,
-    tiled_columns
+    distinct_matrices, has_aligned_rows, matrix_axes_of, packed_bytes, packed_like, row_count, row_length, tiled_columns
 )
 from fp8mm._launch.selection cimport has_few_scores, launch_selection, selection_bytes
 from fp8mm._launch.slices cimport launch_slices, most_slice_sum_bytes, slice_sum_bytes
-from fp8mm._launch.tensor_maps cimport UNEVEN_ROWS, why_tma_cannot_address
-from fp8mm._launch.walk cimport launch_copy
+from fp8mm._launch.tensor_maps cimport why_tma_cannot_address
 from fp8mm._planner.catalog cimport Variant, variants
 from fp8mm._planner.choice cimport GemmShape, Hardware, cluster_size
 from fp8mm._planner.search cimport choose
@@ -50,14 +48,6 @@ cdef bint is_worth_fusing(const GemmProblem* problem) noexcept nogil:
         and not problem.block_columns and not has(problem, RMS_WEIGHT)
         and (not problem.options.best or has_few_scores(problem))
     )
-
-
-cdef inline Tensor distinct_matrices(const GemmProblem* problem, int role) noexcept nogil:
-    """A matrix of b that all groups share is quantized or repacked once."""
-    cdef Tensor tensor = problem.operands[role]
-    if role == B and tensor.strides[0] == 0:
-        tensor.shape[0] = 1
-    return tensor
 
 
 cdef void lay_out_quantized(const GemmProblem* problem, int role, Quantization* layout) noexcept nogil:
@@ -155,7 +145,8 @@ cdef inline bint may_be_staged(const GemmProblem* problem, int role) noexcept no
 cdef const char* why_staged(const GemmProblem* problem, const GemmPlan* plan, int role) noexcept nogil:
     """Returns why the kernel cannot use an operand where it is, or NULL if it can."""
     cdef const Tensor* tensor = &problem.operands[role]
-    cdef Matrices matrices
+    if operand(role).types != CODES:
+        return why_uneven(problem, role)
     if element_count(tensor) == 0:
         return NULL
     if role == B and tiled_columns(problem) != tensor.shape[1]:
@@ -163,32 +154,19 @@ cdef const char* why_staged(const GemmProblem* problem, const GemmPlan* plan, in
     if role == A and plan.is_fused:
         if not has_aligned_rows(tensor, PITCH_BYTES):
             return "it is strided or unaligned"
-    elif operand(role).types == CODES:
-        if not plan.is_quantized[role]:
-            return why_tma_cannot_address(tensor, matrix_axes_of(problem, role))
-    elif not find_matrices(tensor, matrix_axes_of(problem, role), &matrices):
-        return UNEVEN_ROWS
+    elif not plan.is_quantized[role]:
+        return why_tma_cannot_address(tensor, matrix_axes_of(problem, role))
     return NULL
 
 
-cdef Tensor staged_layout(const GemmProblem* problem, int role) noexcept nogil:
-    """Lays out what takes an operand's place in scratch memory. The caller sets its address."""
-    cdef Tensor model = distinct_matrices(problem, role)
-    if role == B:
-        model.dtype, model.shape[1] = format_of(problem, B), tiled_columns(problem)
-    return dense_like(&model, model.dtype) if operand(role).shape == PER_ROW else packed_like(&model, NULL)
-
-
 cdef void plan_detours(const GemmProblem* problem, GemmPlan* plan) noexcept nogil:
-    cdef Tensor layout
+    cdef const char* reason
     cdef int role
     for role in range(ROLE_COUNT):
-        if not may_be_staged(problem, role):
-            continue
-        plan.detours[role].reason = why_staged(problem, plan, role)
-        if plan.detours[role].reason != NULL:
-            layout = staged_layout(problem, role)
-            plan.detours[role].offset = reserve(&plan.scratch_bytes, packed_bytes(&layout))
+        if may_be_staged(problem, role):
+            reason = why_staged(problem, plan, role)
+            if reason != NULL:
+                add_detour(&plan.detours, problem, role, reason, &plan.scratch_bytes)
 
 
 cdef bint start_plan(const GemmProblem* problem, GemmPlan* plan, GemmShape* shape) noexcept nogil:
@@ -246,27 +224,6 @@ cdef Status quantize_operand(
     return quantize_with_scratch(device, &quantization, fixed_scale, scratch + plan.quantize_offset, stream)
 
 
-cdef inline Tensor in_halves(const Tensor* weight, int64_t rows) noexcept nogil:
-    """Views [G, N, K] as [G, 2, rows, K], which leaves out any padding after each half."""
-    cdef Tensor halves = weight[0]
-    halves.rank = 4
-    halves.shape[1], halves.shape[2], halves.shape[3] = 2, rows, weight.shape[2]
-    halves.strides[1] = weight.shape[1] // 2 * weight.strides[1]
-    halves.strides[2], halves.strides[3] = weight.strides[1], weight.strides[2]
-    return halves
-
-
-cdef Status take_detour(Device* device, GemmProblem* problem, int role, char* place, CUstream stream) noexcept nogil:
-    """Moves an operand to its place in scratch memory. An input is copied there."""
-    cdef Tensor source = problem.operands[role]
-    cdef Tensor target = staged_layout(problem, role)
-    target.data = place
-    problem.operands[role] = target
-    if role == B and problem.options.gated:
-        target, source = in_halves(&target, source.shape[1] // 2), in_halves(&source, source.shape[1] // 2)
-    return success() if is_written(role) else launch_copy(device, &source, &target, stream)
-
-
 cdef Status run_through_scratch(
     Device* device, const GemmProblem* problem, const GemmPlan* plan, char* scratch, CUstream stream
 ) noexcept nogil:
@@ -281,18 +238,15 @@ cdef Status run_through_scratch(
             status = quantize_operand(device, problem, plan, role, scratch, stream)
         if plan.is_quantized[role]:
             replace_floats(&staged, plan, role, scratch)
-    for role in range(ROLE_COUNT):
-        if not status.code and plan.detours[role].reason != NULL:
-            status = take_detour(device, &staged, role, scratch + plan.detours[role].offset, stream)
+    if not status.code:
+        status = take_detours(device, &staged, &plan.detours, scratch, stream)
     if not status.code and problem.options.best:
         status = launch_selection(device, &staged, plan.is_fused, scratch + plan.sums_offset, stream)
     elif not status.code and plan.choice.k_slices > 1:
         status = launch_slices(device, &staged, &plan.choice, scratch + plan.sums_offset, stream)
     elif not status.code:
         status = launch_gemm_kernel(device, &staged, &plan.choice, stream)
-    if not status.code and plan.detours[OUT].reason != NULL:
-        status = launch_copy(device, &staged.operands[OUT], &problem.operands[OUT], stream)
-    return status
+    return status if status.code else return_results(device, &staged, problem, &plan.detours, stream)
 
 
 cdef Status launch_gemm(
@@ -316,8 +270,8 @@ cdef tuple describe_repacking(const GemmProblem* problem, const GemmPlan* plan):
         name = operand(role).name.decode()
         if role in (A, B) and plan.is_quantized[role]:
             steps.append(f"{name}: it is quantized" if has_own_codes(plan, role) else "b: it shares the codes of a")
-        if plan.detours[role].reason != NULL:
-            steps.append(f"{name}: {plan.detours[role].reason.decode()}")
+        if has_detour(&plan.detours, role):
+            steps.append(f"{name}: {plan.detours.reasons[role].decode()}")
     return tuple(steps)
 
 
@@ -326,7 +280,7 @@ cdef object describe_gemm(const GemmProblem* problem, const GemmPlan* plan, int 
         return Plan(backend="cuda", device=f"cuda:{ordinal}", kernel="none", promotes=True)
     cdef const Variant* variant = &variants[plan.choice.variant]
     cdef Tensor out = problem.operands[OUT]
-    if plan.detours[OUT].reason != NULL:
+    if has_detour(&plan.detours, OUT):
         out = staged_layout(problem, OUT)
     cdef int store = MASKED_STORE if plan.choice.k_slices > 1 else pick_store(problem, &out, &plan.choice)
     return Plan(

@@ -10,4 +10,6 @@ cdef Status launch_copy(Device* device, const Tensor* source, const Tensor* targ
 cdef Status launch_gather(
     Device* device, const Tensor* source, const Tensor* offsets, const Tensor* target, CUstream stream
 ) noexcept nogil
+# `copy` is the float32 copy of `wide`, and is not empty.
+cdef Status mark_lost_rows(Device* device, const Tensor* wide, const Tensor* copy, CUstream stream) noexcept nogil
 cdef Status launch_dequantize(Device* device, const DequantizeProblem* problem, CUstream stream) noexcept nogil

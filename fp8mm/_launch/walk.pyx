@@ -13,6 +13,8 @@ from fp8mm._launch.submit cimport Geometry, launch_kernel
 cdef enum:
     MAX_GRID_X = 1 << 30
     RUN_CODES = 8  # dequantize_runs loads this many at once.
+    WARP = 32
+    LONGEST_WARP_ROW = 4096
 
 
 cdef void set_operand(
@@ -119,6 +121,27 @@ cdef bint is_made_of_runs(const WalkParams* params) noexcept nogil:
         and (params.scale.strides[0] == 0 or params.scale.blocked_axes & 1)
         and takes_whole_chunks(params, element_bytes(params.target_dtype))
     )
+
+
+cdef Status mark_lost_rows(Device* device, const Tensor* wide, const Tensor* copy, CUstream stream) noexcept nogil:
+    cdef const Kernels* kernels
+    cdef Status status = load_kernels(device, &kernels)
+    if status.code:
+        return status
+    cdef WalkParams params
+    cdef int[MAX_RANK] axes
+    cdef int position
+    memset(&params, 0, sizeof(params))
+    params.shape[0] = params.shape[1] = 1
+    for position in range(copy.rank):
+        axes[position] = copy.rank - 1 - position
+        params.shape[position] = copy.shape[axes[position]]
+    set_operand(&params.source, wide, axes, copy.rank)
+    set_operand(&params.target, copy, axes, copy.rank)
+    params.rank = max(copy.rank, 2)
+    cdef int threads_across = WARP if params.shape[0] <= LONGEST_WARP_ROW else WALK_THREADS
+    params.tiles_across, params.tiles_down = 1, ceil_div(params.shape[1], WALK_THREADS // threads_across)
+    return launch_tiles(device, kernels.mark_lost_rows, &params, threads_across, stream)
 
 
 cdef Status launch_dequantize(Device* device, const DequantizeProblem* problem, CUstream stream) noexcept nogil:

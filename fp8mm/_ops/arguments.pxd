@@ -11,8 +11,11 @@ cdef tuple unpack(Packing* packing, const char* name, object operand, const char
 cdef tuple unpack_operands(Request* request, tuple operands)
 cdef int check_number(const char* name, object number) except -1
 cdef Call read_first(View* view, const char* name, object argument, object device, object stream)
-cdef int read_next(Call call, View* view, const char* name, object argument, int traits) except -1
+# Given the view of the first argument, it notices float64 that is that array's transpose.
+cdef int read_next(Call call, View* view, const char* name, object argument, int traits, const View* first=*) except -1
 cdef Call read_operands(
     Request* request, Entry entry, a, b, scale_a, scale_b, bias, offsets, residual, out_scale, rms_weight, out, device,
     stream
 )
+cdef list unpack_moe(Request* request, x, gate_up, down, expert_ids, expert_weights, residual, out)
+cdef Call read_moe(Request* request, list unpacked, object device, object stream)

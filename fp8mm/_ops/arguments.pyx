@@ -3,20 +3,22 @@
 # cython: c_string_encoding=ascii
 """Reads a call's arguments into views."""
 
+from cpython.list cimport PyList_GetItem
 from cpython.object cimport PyObject
 from libc.float cimport DBL_MAX
 
 from fp8mm._arrays.call cimport ANY_DEVICE, ANY_GPU, begin_call
 from fp8mm._arrays.device_array cimport DeviceArray
-from fp8mm._arrays.frameworks cimport Framework, framework_of, is_captured
 from fp8mm._arrays.streams cimport is_capturing
-from fp8mm._arrays.views cimport clear_view, place_name
-from fp8mm._base.operands cimport MAY_CROSS, OPTIONAL, REQUIRED, ROLE_COUNT, WRITTEN, A, B, scale_role
+from fp8mm._arrays.views cimport NUMBER, clear_view, place_name
+from fp8mm._base.operands cimport (
+    DOWN, EXPERT_IDS, EXPERT_WEIGHTS, MAY_CROSS, OPERAND_COUNT, OPTIONAL, OUT, REQUIRED, RESIDUAL, ROLE_COUNT, SCALE_B,
+    SCALE_DOWN, WRITTEN, A, B, scale_role
+)
 from fp8mm._base.tensor cimport FLOAT64
+from fp8mm._ops.float64 cimport narrow
 from fp8mm._ops.options cimport parse_block, parse_format
-from fp8mm._ops.request cimport LINEAR, name_of, traits_of
-
-import sys
+from fp8mm._ops.request cimport LINEAR, MOE, name_of, role_count, traits_of
 
 from fp8mm._ops import quantized
 
@@ -61,53 +63,15 @@ cdef tuple unpack_operands(Request* request, tuple operands):
 cdef int check_number(const char* name, object number) except -1:
     if isinstance(number, int) and abs(number) > DBL_MAX:
         raise ValueError(f"{name} is an integer too large for a float; it must be within float32's range of 3.4e38.")
-    return 0
-
-
-cdef object as_float32(object array):
-    """Has the array's framework make a copy, on its current stream. Returns None for an array that has no framework."""
-    torch, cupy, jax = map(sys.modules.get, ("torch", "cupy", "jax"))
-    if torch is not None and isinstance(array, torch.Tensor):
-        return array.float()
-    if cupy is not None and isinstance(array, cupy.ndarray):
-        if array.device.id == cupy.cuda.runtime.getDevice():  # Selecting it again would leave a green context.
-            return array.astype("float32")
-        with array.device:
-            return array.astype("float32")
-    if jax is not None and isinstance(array, jax.Array):
-        with jax.ensure_compile_time_eval():
-            return array.astype("float32")
-    return None
-
-
-cdef int check_narrowable(Call call, const View* view, Framework framework) except -1:
-    """A graph would go on reading the copy after its memory was reused, unless the graph's own pool holds it."""
-    if is_captured(view.ordinal, framework.current_stream(view.ordinal)):
-        if framework.pool_knows_graphs:
-            return 0
-    elif not is_captured(view.ordinal, call.stream):
-        return 0
-    raise TypeError(
-        f"{view.name} has dtype float64, and the graph that is being captured could not keep its float32 copy alive. "
-        f"Cast {view.name} to float32, and keep that array for as long as the graph."
-    )
-
-
-cdef inline int narrow_float64(Call call, View* view, object array, int traits) except -1:
-    """No kernel reads float64, which is CuPy's default type. A stream of the caller's would not wait for the copy."""
-    if view.tensor.dtype != FLOAT64 or view.ordinal == HOST or traits & WRITTEN or call.stream_is_explicit:
-        return 0
-    check_narrowable(call, view, framework_of(array))
-    narrowed = as_float32(array)
-    if narrowed is not None:
-        call.keep(narrowed, False)
-        call.read(view, view.name, narrowed, traits)
+    if number != 0 and <float>float(number) == 0:
+        raise ValueError(f"{name} is {number}, which is zero in float32. Scale the data so that it is above 1e-38.")
     return 0
 
 
 cdef Call read_first(View* view, const char* name, object argument, object device, object stream):
     cdef Call call = begin_call(view, name, argument, device, stream)
-    narrow_float64(call, view, argument, REQUIRED)
+    if view.tensor.dtype == FLOAT64:
+        narrow(call, view, argument, REQUIRED, NULL)
     return call
 
 
@@ -132,18 +96,35 @@ cdef int check_copyable(Call call, const View* view) except -1:
     return 0
 
 
-cdef int read_next(Call call, View* view, const char* name, object argument, int traits) except -1:
+cdef int read_next(
+    Call call, View* view, const char* name, object argument, int traits, const View* first=NULL
+) except -1:
     """A host array may meet DeviceArrays. It may not meet a framework's GPU arrays, where that is usually a slip."""
     if isinstance(argument, int):
         check_number(name, argument)
     if type(call.first) is DeviceArray or (call.home == HOST and type(argument) is DeviceArray):
         traits |= MAY_CROSS
     call.read(view, name, argument, traits)
+    if view.form == NUMBER and view.tensor.value == 0:
+        check_number(name, argument)
     if call.home == HOST and view.ordinal != HOST:
         return run_beside(call, view)
     if call.home != HOST and is_host_array(view):
         return check_copyable(call, view)
-    return narrow_float64(call, view, argument, traits)
+    return narrow(call, view, argument, traits, first) if view.tensor.dtype == FLOAT64 else 0
+
+
+cdef inline Call read_roles(Request* request, PyObject** arguments, object device, object stream):
+    cdef Entry entry = request.entry
+    cdef Call call = read_first(&request.views[A], name_of(entry, A), <object>arguments[A], device, stream)
+    cdef int role, traits
+    for role in range(B, role_count(entry)):
+        traits = traits_of(entry, role)
+        if arguments[role] == <PyObject*>None and traits & OPTIONAL:
+            clear_view(&request.views[role], name_of(entry, role), traits & WRITTEN)
+        else:
+            read_next(call, &request.views[role], name_of(entry, role), <object>arguments[role], traits, request.views)
+    return call
 
 
 cdef Call read_operands(
@@ -151,7 +132,7 @@ cdef Call read_operands(
     stream
 ):
     """The arguments are in the order of their roles. They are borrowed, since a tuple of them is slow to build."""
-    cdef int role, traits
+    cdef int role
     request.entry, request.b_is_transposed = entry, entry == LINEAR
     request.packings[A].is_known = request.packings[B].is_known = False
     cdef (PyObject*)[ROLE_COUNT] arguments = [
@@ -163,11 +144,38 @@ cdef Call read_operands(
             data, scale = unpack_role(request, role, <object>arguments[role], <object>arguments[scale_role(role)])
             # The Quantized, which the caller holds, keeps these two alive.
             arguments[role], arguments[scale_role(role)] = <PyObject*>data, <PyObject*>scale
-    cdef Call call = read_first(&request.views[A], name_of(entry, A), <object>arguments[A], device, stream)
-    for role in range(B, ROLE_COUNT):
-        traits = traits_of(entry, role)
-        if arguments[role] == <PyObject*>None and traits & OPTIONAL:
-            clear_view(&request.views[role], name_of(entry, role), traits & WRITTEN)
-        else:
-            read_next(call, &request.views[role], name_of(entry, role), <object>arguments[role], traits)
-    return call
+    return read_roles(request, arguments, device, stream)
+
+
+cdef tuple unpack_weight(Packing* packing, int role, object weight):
+    cdef const char* name = name_of(MOE, role)
+    if type(weight) is Quantized:
+        return unpack(packing, name, weight, name_of(MOE, scale_role(role)), None)
+    if not isinstance(weight, (tuple, list)) or len(weight) != 2:
+        raise TypeError(
+            f"{name} is {'None' if weight is None else 'a ' + type(weight).__name__}; it must be a Quantized, or a "
+            "pair of FP8 data and its scale. Pass floats through fp8mm.quantize, once."
+        )
+    packing.is_known = False
+    return tuple(weight)
+
+
+cdef list unpack_moe(Request* request, x, gate_up, down, expert_ids, expert_weights, residual, out):
+    """Returns an argument for each role, in order."""
+    if type(x) is Quantized:
+        raise TypeError("x is a Quantized; it must be floats, which are quantized on the way. Pass x.dequantize().")
+    request.entry, request.b_is_transposed, request.packings[A].is_known = MOE, True, False
+    cdef list arguments = [None] * <int>OPERAND_COUNT
+    arguments[A], arguments[RESIDUAL], arguments[OUT] = x, residual, out
+    arguments[B], arguments[SCALE_B] = unpack_weight(&request.packings[B], B, gate_up)
+    arguments[DOWN], arguments[SCALE_DOWN] = unpack_weight(&request.down_packing, DOWN, down)
+    arguments[EXPERT_IDS], arguments[EXPERT_WEIGHTS] = expert_ids, expert_weights
+    return arguments
+
+
+cdef Call read_moe(Request* request, list unpacked, object device, object stream):
+    cdef (PyObject*)[OPERAND_COUNT] arguments
+    cdef int role
+    for role in range(OPERAND_COUNT):
+        arguments[role] = PyList_GetItem(unpacked, role)
+    return read_roles(request, arguments, device, stream)

@@ -15,6 +15,11 @@ cdef str shape_text(const View* view):
 cdef str cast_advice(const View* view, str ordinary):
     if view_dtype_name(view).startswith("complex"):
         return "FP8 has no complex type, and a cast would drop the imaginary part. Work on .real and .imag separately."
+    if view_dtype_name(view) == "V1":
+        return (
+            f"Those are raw bytes, which is how np.load returns float8_e4m3fn. Pass "
+            f"{view.name}.view(ml_dtypes.float8_e4m3fn), or if it holds codes, say which with format='e4m3'."
+        )
     return ordinary
 
 
@@ -59,7 +64,7 @@ cdef int check_fp8(View* view, object format) except -1:
         return 0
     name = view_dtype_name(view)
     if dtype == UINT8:
-        fix = "If it holds FP8 codes, say which with format='e4m3' or format='e5m2'."
+        fix = cast_advice(view, "If it holds FP8 codes, say which with format='e4m3' or format='e5m2'.")
     elif name.startswith("float8"):
         fix = "Hopper reads these bits as other values: convert it to float32 and pass that to fp8mm.quantize."
     else:

@@ -1,10 +1,5 @@
 from fp8mm._arrays.call cimport Call
 from fp8mm._base.problem cimport DequantizeProblem, GemmProblem, QuantizeProblem
-from fp8mm._base.tensor cimport Tensor
-
-cdef object on_cpu(str name)
-cdef int stage_input(Call call, Tensor* tensor) except -1
-cdef int stage_output(Call call, Tensor* tensor) except -1
 
 # Each may change its problem to describe copies of the arrays. `on_host` has a bit for each role whose array is on the
 # host. In the last three, the first argument and the results are at the call's home.

@@ -2,11 +2,12 @@
 
 from fp8mm._arrays.storage cimport download, upload, upload_layout
 from fp8mm._arrays.views cimport HOST, as_numpy
-from fp8mm._base.operands cimport OUT, ROLE_COUNT, A, B, operand
-from fp8mm._base.problem cimport INVARIANT, has, multiplies_itself, shares_codes
+from fp8mm._base.operands cimport DOWN, OPERAND_COUNT, OUT, ROLE_COUNT, A, B, is_written, operand
+from fp8mm._base.problem cimport INVARIANT, has, shares_codes
 from fp8mm._base.tensor cimport Tensor, dense_like, element_count, is_dense, make_dense, raise_rank
 from fp8mm._cuda.loader cimport Status, raise_for
 from fp8mm._launch.arena cimport SCRATCH_ALIGNMENT, any_scratch
+from fp8mm._launch.moe cimport MoePlan, launch_moe, plan_moe
 from fp8mm._launch.quantize cimport launch_quantize, quantize_scratch_bytes
 from fp8mm._launch.quantize_tiles cimport suits_columns
 from fp8mm._launch.staging cimport GemmPlan, describe_gemm, launch_gemm, plan_gemm
@@ -43,10 +44,14 @@ cdef int cpu_gemm(const GemmProblem* problem) except -1:
     cdef int role
     operands = {
         operand(role).name.decode(): as_numpy(&problem.operands[role])
-        for role in range(ROLE_COUNT) if has(problem, role)
+        for role in range(OPERAND_COUNT) if has(problem, role)
     }
     layout = {"grouping": GROUPINGS[<int>problem.grouping], "block_columns": problem.block_columns}
-    on_cpu("multiply")(**operands, **layout, shares_codes=shares_codes(problem), **spell_options(&problem.options))
+    if has(problem, DOWN):
+        function, layout["down_block_columns"] = "moe", problem.down_block_columns
+    else:
+        function, layout["shares_codes"] = "multiply", shares_codes(problem)
+    on_cpu(function)(**operands, **layout, **spell_options(&problem.options))
     return 0
 
 
@@ -67,12 +72,12 @@ cdef int stage_output(Call call, Tensor* tensor) except -1:
 
 cdef int stage_gemm_inputs(Call call, GemmProblem* problem, unsigned on_host, bint copy) except -1:
     """Without `copy`, each array only gets the layout of its copy, and an address that is its own."""
-    cdef bint shares_copy = multiplies_itself(problem)
+    cdef bint shares_copy = shares_codes(problem)
     cdef Tensor* tensor
     cdef int role
-    for role in range(OUT):
+    for role in range(OPERAND_COUNT):
         tensor = &problem.operands[role]
-        if not on_host >> role & 1:
+        if not on_host >> role & 1 or is_written(role):
             continue
         if role == B and shares_copy:
             tensor[0] = problem.operands[A]
@@ -85,10 +90,25 @@ cdef int stage_gemm_inputs(Call call, GemmProblem* problem, unsigned on_host, bi
     return 0
 
 
+cdef int gpu_moe(Call call, const GemmProblem* problem) except -1:
+    cdef MoePlan plan
+    cdef Status status
+    cdef void* scratch
+    with nogil:
+        status = plan_moe(call.device, problem, &plan, call.stream)
+    raise_for(status)
+    _owner = call.new_scratch(plan.scratch_bytes, &scratch)
+    with nogil:
+        status = launch_moe(call.device, problem, &plan, scratch, call.stream)
+    return raise_for(status)
+
+
 cdef int gpu_gemm(Call call, const GemmProblem* problem) except -1:
     cdef GemmPlan plan
     cdef Status status
     cdef void* scratch
+    if has(problem, DOWN):
+        return gpu_moe(call, problem)
     with nogil:
         status = plan_gemm(call.device, problem, &plan, call.stream)
         if not status.code and not plan.scratch_bytes:

@@ -22,7 +22,7 @@ from fp8mm._ops.group_checks cimport check_groups
 from fp8mm._ops.options cimport format_name, parse_format, parse_out_dtype, spell_block
 from fp8mm._ops.overlap cimport check_out
 from fp8mm._ops.quantization cimport ALL_AXES
-from fp8mm._ops.request cimport LINEAR, column_count, depth_axis, is_given, is_plain, result_layout
+from fp8mm._ops.request cimport LINEAR, MOE, column_count, depth_axis, is_given, is_plain, result_layout
 from fp8mm._ops.scale_checks cimport check_bias, check_fixed_scale, check_scale_of, check_scales, find_block
 
 import operator
@@ -158,13 +158,18 @@ cdef int check_rms_weight(const View* weight, const View* x) except -1:
     return 0 if has_shape(weight, 1, depth) else refuse_shape(weight, x, f"({depth},)", "")
 
 
-cdef int check_type(const View* view, Types types) except -1:
+cdef int check_type(const Request* request, int role) except -1:
+    """Leaves the operands that hold codes to others."""
+    cdef const View* view = &request.views[role]
+    cdef Types types = operand(role).types
     if types == FLOATS:
         check_floating(view)
     elif types == INTEGERS and view.tensor.dtype not in (INT32, INT64):
         raise TypeError(f"{view.name} has dtype {view_dtype_name(view)}; it must be int32 or int64. Cast it.")
-    elif types == RESULTS and not is_output_type(view.tensor.dtype) and view.tensor.dtype not in (E4M3, E5M2, UINT8):
-        raise TypeError(f"{view.name} has dtype {view_dtype_name(view)}; it must be bfloat16, float16, float32 or FP8.")
+    elif types == RESULTS and not is_output_type(view.tensor.dtype):
+        if request.entry == MOE or view.tensor.dtype not in (E4M3, E5M2, UINT8):
+            allowed = "bfloat16, float16 or float32" if request.entry == MOE else "bfloat16, float16, float32 or FP8"
+            raise TypeError(f"{view.name} has dtype {view_dtype_name(view)}; it must be {allowed}.")
     return 0
 
 
@@ -187,16 +192,21 @@ cdef int check_shape(const Request* request, int role) except -1:
 
 
 cdef int check_gemm(Request* request, object format, object out_dtype, DType default_dtype) except -1:
-    """Also gives uint8 operands their FP8 types, and lays the result out in the view of an absent `out`."""
+    """Also gives uint8 operands their FP8 types, and settles the result."""
     cdef int role
     check_operand_types(request, format)
     check_ranks(request)
     check_extents(request)
     for role in range(B + 1, ROLE_COUNT):
         if is_given(request, role):
-            check_type(&request.views[role], operand(role).types)
+            check_type(request, role)
             check_shape(request, role)
     check_scales(request)
+    return settle_result(request, out_dtype, default_dtype)
+
+
+cdef int settle_result(Request* request, object out_dtype, DType default_dtype) except -1:
+    """Checks `out`, or else lays the result out in its view."""
     cdef DType dtype = choose_out_dtype(request, out_dtype, default_dtype)
     if is_given(request, OUT_SCALE) and not is_fp8(dtype):
         raise ValueError(
@@ -212,7 +222,7 @@ cdef int check_gemm(Request* request, object format, object out_dtype, DType def
 
 cdef DType choose_out_dtype(const Request* request, object out_dtype, DType default) except <DType>-1:
     cdef DType given = request.views[OUT].tensor.dtype
-    cdef DType asked = OTHER_DTYPE if out_dtype is None else parse_out_dtype(out_dtype, True)
+    cdef DType asked = OTHER_DTYPE if out_dtype is None else parse_out_dtype(out_dtype, request.entry != MOE)
     if is_given(request, OUT) and given == UINT8:
         if not is_fp8(asked):
             raise TypeError("out has dtype uint8. If it is for FP8 codes, say which with out_dtype='e4m3' or 'e5m2'.")

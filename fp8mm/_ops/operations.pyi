@@ -74,6 +74,21 @@ def linear(
     stream: object = None,
     **options: Unpack[_LinearOptions],
 ) -> _Array: ...
+def moe(
+    x: _Array,
+    gate_up: Quantized[Any] | tuple[_AnyArray, _AnyArray],
+    down: Quantized[Any] | tuple[_AnyArray, _AnyArray],
+    expert_ids: _AnyArray,
+    expert_weights: _AnyArray,
+    *,
+    activation: str | None = "silu",
+    residual: _AnyArray | None = None,
+    out_dtype: object = None,
+    out: _AnyArray | None = None,
+    accumulation: str = "accurate",
+    device: object = None,
+    stream: object = None,
+) -> _Array: ...
 def explain(
     a: _AnyArray,
     b: _AnyArray,

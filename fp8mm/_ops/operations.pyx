@@ -9,21 +9,23 @@ from fp8mm._arrays.call cimport ANY_DEVICE, Call, begin_call
 from fp8mm._arrays.device_array cimport DeviceArray, wrap
 from fp8mm._arrays.storage cimport Storage, allocate_storage, borrow_storage, upload, upload_layout
 from fp8mm._arrays.views cimport ARRAY, HOST, View, is_number
-from fp8mm._base.operands cimport INDICES, OFFSETS, OPTIONAL, OUT, ROLE_COUNT, SCALAR_ALLOWED
+from fp8mm._base.operands cimport INDICES, OFFSETS, OPTIONAL, OUT, SCALAR_ALLOWED, SCALE_B, SCALE_DOWN, A, B
 from fp8mm._base.problem cimport DequantizeProblem, GemmProblem, QuantizeProblem
 from fp8mm._base.tensor cimport E4M3, FLOAT32, DType, Tensor, dense_like
-from fp8mm._ops.arguments cimport is_host_array, read_first, read_next, read_operands, unpack
+from fp8mm._ops.arguments cimport is_host_array, read_first, read_moe, read_next, read_operands, unpack, unpack_moe
 from fp8mm._ops.backends cimport explain_gemm, run_dequantize, run_gemm, run_quantize, run_quantize_both_ways
 from fp8mm._ops.batches cimport fill_part, split_batches
 from fp8mm._ops.blocks cimport Block
 from fp8mm._ops.checks cimport check_dequantize, check_gemm, check_quantize, check_quantize_block, check_transferable
+from fp8mm._ops.float64 cimport EACH_ELEMENT, came_as_float64, guard_rows
 from fp8mm._ops.group_checks cimport check_host_offsets
+from fp8mm._ops.moe_checks cimport check_moe
 from fp8mm._ops.options cimport (
     format_name, parse_amax_limit, parse_best, parse_block, parse_format, parse_input_options, parse_options,
     parse_out_dtype, parse_rms_eps, spell_block
 )
-from fp8mm._ops.quantization cimport fill_dequantize, fill_quantize, quantized_layout, scale_layout
-from fp8mm._ops.request cimport GROUPED_MATMUL, LINEAR, MATMUL, Packing, Request
+from fp8mm._ops.quantization cimport ALL_AXES, fill_dequantize, fill_quantize, quantized_layout, scale_layout
+from fp8mm._ops.request cimport GROUPED_MATMUL, LINEAR, MATMUL, MOE, Packing, Request, depth_axis, role_count
 
 from fp8mm._ops.quantized import Quantized, pack
 
@@ -34,7 +36,7 @@ cdef inline unsigned roles_on_host(Call call, const Request* request) noexcept:
         return 0
     cdef unsigned roles = 1 << OUT | 1 << INDICES if call.home == HOST and request.views[OUT].form != ARRAY else 0
     cdef int role
-    for role in range(ROLE_COUNT):
+    for role in range(role_count(request.entry)):
         roles |= is_host_array(&request.views[role]) << role
     return roles
 
@@ -44,17 +46,28 @@ cdef int check(Call call, Request* request, format, out_dtype) except -1:
     return check_host_offsets(request) if is_host_array(&request.views[OFFSETS]) else 0
 
 
+cdef inline int guard_float64(Call call, const Request* request) except -1:
+    """A bias or a residual that float32 cannot hold is lost in the result anyway. A factor is not."""
+    cdef int role
+    for role in range(A, SCALE_B + 1):
+        if came_as_float64(&request.views[role]):
+            guard_rows(call, &request.views[role], depth_axis(request, role) if role <= B else EACH_ELEMENT)
+    if request.entry == MOE and came_as_float64(&request.views[SCALE_DOWN]):
+        guard_rows(call, &request.views[SCALE_DOWN], EACH_ELEMENT)
+    return 0
+
+
 cdef inline int run_parts(Call call, Request* request) except -1:
     cdef GemmProblem problem
     cdef int64_t part
+    guard_float64(call, request)
     for part in range(split_batches(request)):
         fill_part(&problem, request, part)
         run_gemm(call, &problem, roles_on_host(call, request))
     return 0
 
 
-cdef object multiply(Call call, Request* request, format, out_dtype, out):
-    check(call, request, format, out_dtype)
+cdef object run(Call call, Request* request, out):
     call.start()
     try:
         result = call.new_result(&request.views[OUT].tensor) if out is None else None
@@ -62,6 +75,11 @@ cdef object multiply(Call call, Request* request, format, out_dtype, out):
     finally:
         call.finish()
     return call.deliver(result, out)
+
+
+cdef inline object multiply(Call call, Request* request, format, out_dtype, out):
+    check(call, request, format, out_dtype)
+    return run(call, request, out)
 
 
 # Cython looks for each keyword in turn until it has found all that were passed, so the commonest come first.
@@ -171,6 +189,28 @@ def linear(
     return multiply(call, &request, format, out_dtype, out)
 
 
+def moe(
+    x, gate_up, down, expert_ids, expert_weights, *, activation="silu", residual=None, out_dtype=None, out=None,
+    accumulation="accurate", device=None, stream=None,
+):
+    """Sends each token of `x` [..., H] through the gated MLPs of its experts, and returns their weighted sum.
+
+    gate_up, down: [E, 2I, H] with the gate first, and [E, H, I]. Each is a Quantized or a pair (data, scale), with a
+        scale for each row, each expert or each block.
+    expert_ids: int32 or int64 [..., top], which is read when the kernels run. An id outside [0, E) adds nothing.
+    expert_weights: floats [..., top].
+    residual: floats of x's shape, which are added last.
+    out_dtype: bfloat16, float16 or float32. By default it is out's type, else x's.
+    out: an array to write the result to. It may be x or the residual.
+    The other arguments are as in `matmul`.
+    """
+    cdef Request request
+    cdef list arguments = unpack_moe(&request, x, gate_up, down, expert_ids, expert_weights, residual, out)
+    cdef Call call = read_moe(&request, arguments, device, stream)
+    check_moe(&request, activation, accumulation, out_dtype)
+    return run(call, &request, out)
+
+
 def explain(
     a, b, scale_a=None, scale_b=None, offsets=None, *, out=None, out_dtype=None, bias=None,
     activation=None, gated=False, residual=None, out_scale=None,
@@ -225,6 +265,8 @@ def quantize(
     problem.amax_limit, problem.rms_eps = parse_amax_limit(amax_limit), parse_rms_eps(rms_eps, rms_weight is not None)
     call.start()
     try:
+        if came_as_float64(&view):
+            guard_rows(call, &view, view.tensor.rank - 1 if reduced == ALL_AXES else reduced)
         data, scale = new_quantized(call, &problem, &view.tensor, &weight_view, dtype, reduced, parsed.rows)
         run_quantize(call, &problem, is_host_array(&weight_view))
     finally:
@@ -249,6 +291,8 @@ def quantize_both_ways(x, *, device=None):
         problems[axis].amax_limit, problems[axis].rms_eps = INFINITY, 0
     call.start()
     try:
+        if came_as_float64(&view):
+            guard_rows(call, &view, 1)
         results = new_quantized(call, &problems[1], &view.tensor, &no_weight, E4M3, 1, 0)
         results += new_quantized(call, &problems[0], &view.tensor, &no_weight, E4M3, 0, 0)
         run_quantize_both_ways(call, &problems[1], &problems[0])
@@ -273,6 +317,8 @@ def dequantize(data, scale=None, *, out_dtype="float32", format=None, device=Non
     cdef Tensor layout = dense_like(&data_view.tensor, dtype)
     call.start()
     try:
+        if came_as_float64(&scale_view):
+            guard_rows(call, &scale_view, EACH_ELEMENT)
         result = call.new_result(&layout)
         fill_dequantize(&problem, &data_view.tensor, &scale_view.tensor, &layout, packing.block)
         run_dequantize(call, &problem, is_host_array(&scale_view))

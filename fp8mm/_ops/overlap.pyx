@@ -7,8 +7,9 @@ from libc.stdint cimport int64_t
 from libc.stdlib cimport llabs
 
 from fp8mm._arrays.views cimport View, as_numpy, shape_of, strides_of
-from fp8mm._base.operands cimport OUT, PER_RESULT, operand
+from fp8mm._base.operands cimport OUT, PER_RESULT, A, is_written, operand
 from fp8mm._base.tensor cimport MAX_RANK, Span, Tensor, axes_by_stride, is_same_array, span_of
+from fp8mm._ops.request cimport MOE, role_count
 
 cdef enum:
     OVERLAP_EFFORT = 100000  # NumPy may try this many candidates before two views count as overlapping.
@@ -59,14 +60,16 @@ cdef Span check_writable(const View* view) except *:
 
 cdef int check_out(const Request* request) except -1:
     cdef int role
+    cdef bint may_be_out
     cdef const Tensor* out = &request.views[OUT].tensor
     cdef Span span = check_writable(&request.views[OUT])
     if span.size == 0:
         return 0
-    for role in range(OUT):
-        if request.views[role].tensor.data == NULL:
+    for role in range(role_count(request.entry)):
+        if is_written(role) or request.views[role].tensor.data == NULL:
             continue
         # Each element of the result is read from such an input before it is written, so the two may be one array.
-        if not (operand(role).shape == PER_RESULT and is_same_array(out, &request.views[role].tensor)):
+        may_be_out = operand(role).shape == PER_RESULT or (role == A and request.entry == MOE)
+        if not (may_be_out and is_same_array(out, &request.views[role].tensor)):
             check_disjoint(out, span, &request.views[role])
     return 0

@@ -1,6 +1,8 @@
 """Turns a request that has passed the checks into a problem."""
 
-from fp8mm._base.operands cimport PER_COLUMN, PER_GROUP, PER_ROW, RIGHT, SINGLE, ShapeClass, follows_rows
+from fp8mm._base.operands cimport (
+    DOWN, PER_COLUMN, PER_GROUP, PER_ROW, RIGHT, SCALE_DOWN, SINGLE, ShapeClass, follows_rows
+)
 from fp8mm._base.problem cimport SCALE_BLOCK
 from fp8mm._base.tensor cimport broadcast, ceil_div, dense_like, insert_axis, raise_rank, remove_axis, swap_axes
 
@@ -21,6 +23,8 @@ cdef Tensor result_layout(const Request* request, DType dtype) noexcept nogil:
     cdef Tensor model = stacked(request, A)
     cdef const Tensor* b = &request.views[B].tensor
     cdef int matrix_axes = min(model.rank, 2), back
+    if request.entry == MOE:
+        return dense_like(&model, dtype)
     model.shape[model.rank - 1] = request.options.best or column_count(request) >> request.options.gated
     if b.rank == 1:
         model.rank -= 1
@@ -45,13 +49,18 @@ cdef inline bint lacks_group_axis(const GemmProblem* problem, const Request* req
     return role == B or (role == A and problem.grouping == ALONG_K)
 
 
+cdef inline const Tensor* weight_for(const GemmProblem* problem, int role) noexcept nogil:
+    """Returns the weight that a scale or the bias goes with."""
+    return &problem.operands[DOWN if role == SCALE_DOWN else B]
+
+
 cdef inline void fill_operand(GemmProblem* problem, const Request* request, int role) noexcept nogil:
-    """Gives an operand the form of its shape class. Those of a and b must be filled in first."""
+    """Gives an operand the form of its shape class. Those of a and the weights must be filled in first."""
     cdef const Tensor* source = &request.views[role].tensor
     cdef Tensor* target = &problem.operands[role]
     cdef const Tensor* a = &problem.operands[A]
     cdef ShapeClass shape_class = operand(role).shape
-    cdef int64_t[3] shape = [problem.groups, 1, column_count(request) if shape_class == PER_COLUMN else 1]
+    cdef int64_t[3] shape = [problem.groups, 1, weight_for(problem, role).shape[1] if shape_class == PER_COLUMN else 1]
     cdef Tensor repeated
     if problem.grouping in (ALONG_K, ALONG_N) and lacks_group_axis(problem, request, role):
         repeated = source[0]
@@ -77,12 +86,13 @@ cdef inline void fill_operand(GemmProblem* problem, const Request* request, int 
         raise_rank(target, 2 if follows_rows(role) else 3)
 
 
-cdef inline void fill_block_scale(GemmProblem* problem, const Request* request, int role) noexcept nogil:
+cdef inline void fill_block_scale(GemmProblem* problem, const Request* request, int role, int width) noexcept nogil:
+    """`width` columns of the weight share a scale."""
     cdef const Tensor* a = &problem.operands[A]
     cdef Tensor* target = &problem.operands[role]
     cdef Tensor grid = request.views[role].tensor
-    cdef int64_t blocks = ceil_div(a.shape[a.rank - 1], SCALE_BLOCK)
-    cdef int64_t[3] shape = [problem.groups, blocks, ceil_div(column_count(request), request.block_columns)]
+    cdef int64_t blocks = ceil_div(weight_for(problem, role).shape[2], SCALE_BLOCK)
+    cdef int64_t[3] shape = [problem.groups, blocks, ceil_div(weight_for(problem, role).shape[1], width)]
     if role == SCALE_A:
         raise_rank(&grid, a.rank)
         broadcast(target, &grid, a.shape, a.rank)
@@ -99,10 +109,13 @@ cdef void fill_gemm(GemmProblem* problem, const Request* request) noexcept nogil
     problem.grouping, problem.groups = grouping_of(request), group_count(request)
     problem.options = request.options
     problem.given, problem.block_columns = 0, request.block_columns
-    for role in range(ROLE_COUNT):
+    problem.down_block_columns = request.down_block_columns if request.entry == MOE else 0
+    for role in range(role_count(request.entry)):
         if takes_part(request, role):
             problem.given |= 1 << role
             if request.block_columns and role in (SCALE_A, SCALE_B):
-                fill_block_scale(problem, request, role)
+                fill_block_scale(problem, request, role, request.block_columns)
+            elif role == SCALE_DOWN and request.down_block_columns:
+                fill_block_scale(problem, request, role, request.down_block_columns)
             else:
                 fill_operand(problem, request, role)

@@ -257,8 +257,34 @@ cdef int check_block_scales(Request* request) except -1:
     return 0
 
 
+cdef int check_one_meaning(const Request* request) except -1:
+    """Refuses a bare scale of b whose shape fits two readings that give different products."""
+    cdef const View* b = &request.views[B]
+    cdef const View* scale = &request.views[SCALE_B]
+    cdef int64_t half = column_count(request) // 2
+    if request.packings[B].is_known:
+        return 0
+    if request.block_columns == SCALE_BLOCK and request.options.gated and half % SCALE_BLOCK > SCALE_BLOCK // 2:
+        raise ValueError(
+            f"{shape_text(scale)}, which has two meanings: its blocks of 128x128 may run through both halves of "
+            f"{b.name}, or start anew at {half}, as when the gate was quantized apart. For the first, pass "
+            f"fp8mm.Quantized(data, scale, block=(128, 128)). For the second, repeat each half's scales to one for "
+            f"each of its {half} outputs, and join those."
+        )
+    if (
+        request.entry == LINEAR and not request.block_columns and scale.tensor.rank == 2
+        and scale.tensor.shape[1] > 1 and block_width(request, A) and block_width(request, B)
+    ):
+        raise ValueError(
+            f"{shape_text(scale)}, which has two meanings: a scale for each row of {b.name}, or for each of its blocks "
+            f"of 128x128. For rows, pass {scale.name}.T. For blocks, pass fp8mm.Quantized({b.name}, {scale.name}, "
+            "block=(128, 128))."
+        )
+    return 0
+
+
 cdef int check_scales(Request* request) except -1:
-    """Also settles whether they are block scales. Shapes that could be either are read as rows and columns."""
+    """Also settles whether they are block scales. With one block of K, they are read as rows and columns."""
     if request.packings[A].is_known:
         check_packed_scale(request, A)
     elif is_given(request, SCALE_A) and not is_fp8(request.views[A].tensor.dtype):
@@ -266,7 +292,9 @@ cdef int check_scales(Request* request) except -1:
     if request.packings[B].is_known:
         check_packed_scale(request, B)
     request.block_columns = 0
-    return 0 if may_be_rowwise(request, A) and may_be_rowwise(request, B) else check_block_scales(request)
+    if not (may_be_rowwise(request, A) and may_be_rowwise(request, B)):
+        check_block_scales(request)
+    return check_one_meaning(request)
 
 
 cdef int describe(View* view, const char* name, object array) except -1:

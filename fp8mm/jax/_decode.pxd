@@ -1,8 +1,11 @@
-from fp8mm._base.moe cimport MoeProblem
-from fp8mm._base.problem cimport QuantizeProblem
+from fp8mm._base.problem cimport GemmProblem, QuantizeProblem
 from fp8mm._base.tensor cimport Tensor
 from fp8mm._ops.request cimport Request
 from fp8mm.jax cimport _ffi as xla
+
+
+cdef enum:
+    MOE_INPUTS = 8
 
 
 # After a fault, further reads give zeros, so that a series of them is checked once.
@@ -18,6 +21,7 @@ cdef Decoder start_decoding(const xla.XlaCallFrame* frame, bint on_host) noexcep
 cdef Tensor next_result(Decoder* decoder) noexcept nogil
 cdef void put_depth_last(Request* request) noexcept nogil
 cdef bint decode_gemm(Decoder* decoder, Request* request) noexcept nogil
-cdef bint decode_moe(Decoder* decoder, MoeProblem* problem) noexcept nogil
+cdef int moe_input(int position) noexcept nogil
+cdef bint decode_moe(Decoder* decoder, GemmProblem* problem) noexcept nogil
 cdef bint decode_quantize(Decoder* decoder, QuantizeProblem* problem) noexcept nogil
 cdef void* place_in(const Tensor* scratch, size_t needed) noexcept nogil

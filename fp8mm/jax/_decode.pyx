@@ -6,7 +6,7 @@ For groups along K, a floating a or b has K as its first axis, which is how it i
 With the attribute `best`, the indices come between the result and scratch.
 Quantization takes x with the reduced axis last, then perhaps rms_weight, and gives the data, the scale and scratch.
 With the attribute `transposes`, the last two axes of x, but not those of the results, are swapped.
-A mixture of experts takes its inputs in the order of their roles too, and gives the result and scratch.
+A mixture of experts takes its inputs in the order of `moe_input`, and gives the result and scratch.
 All buffers are dense. A block scale of b is transposed as b is.
 Exported programs hold this layout, so it may gain optional operands and attributes, and must not change otherwise.
 """
@@ -16,16 +16,17 @@ from libc.stdint cimport int32_t, uintptr_t
 from libc.string cimport memcmp, memset, strlen
 
 from fp8mm._arrays.views cimport ARRAY, View, clear_view
-from fp8mm._base.moe cimport MOE_OUT, MOE_RESIDUAL, MoeProblem, moe_name
-from fp8mm._base.operands cimport INDICES, OPTIONAL, OUT, RMS_WEIGHT, A, B, operand
+from fp8mm._base.operands cimport (
+    DOWN, EXPERT_IDS, EXPERT_WEIGHTS, INDICES, OPERAND_COUNT, OPTIONAL, OUT, RESIDUAL, RMS_WEIGHT, SCALE_B, SCALE_DOWN,
+    A, B, operand
+)
 from fp8mm._base.problem cimport (
     ACCURATE, ALONG_K, NO_ACTIVATION, Accumulation, Activation, GemmOptions, QuantizeProblem
 )
 from fp8mm._base.tensor cimport FLOAT64, MAX_RANK, OTHER_DTYPE, DType, Tensor, is_fp8, make_dense, swap_axes
 from fp8mm._launch.arena cimport SCRATCH_ALIGNMENT
-from fp8mm._ops.moe_checks cimport MoeRequest, fill_moe
 from fp8mm._ops.quantization cimport ALL_AXES, fill_quantize
-from fp8mm._ops.request cimport Request, grouping_of
+from fp8mm._ops.request cimport MATMUL, MOE, Request, fill_gemm, grouping_of
 from fp8mm.jax cimport _ffi as xla
 
 
@@ -136,7 +137,7 @@ cdef void put_depth_last(Request* request) noexcept nogil:
 
 cdef bint decode_gemm(Decoder* decoder, Request* request) noexcept nogil:
     cdef int role
-    request.b_is_transposed = True
+    request.entry, request.b_is_transposed = MATMUL, True
     request.block_columns = int_attribute(decoder, "", "block_columns", 0)
     for role in range(OUT):
         decode_input(decoder, &request.views[role], role)
@@ -152,20 +153,28 @@ cdef bint decode_gemm(Decoder* decoder, Request* request) noexcept nogil:
     return decoder.fault == NULL
 
 
-cdef bint decode_moe(Decoder* decoder, MoeProblem* problem) noexcept nogil:
-    cdef MoeRequest request
-    cdef int role
-    for role in range(MOE_OUT):
-        clear_view(&request.views[role], moe_name(role), False)
-        if role != MOE_RESIDUAL or int_attribute(decoder, "has_", moe_name(role), False):
-            request.views[role].form, request.views[role].tensor = ARRAY, next_argument(decoder)
-    request.views[MOE_OUT].tensor = next_result(decoder)
-    request.block_columns[0] = int_attribute(decoder, "gate_up_", "block_columns", 0)
-    request.block_columns[1] = int_attribute(decoder, "down_", "block_columns", 0)
+cdef int moe_input(int position) noexcept nogil:
+    """Returns the role of an input of a mixture of experts."""
+    cdef int[MOE_INPUTS] roles = [A, B, SCALE_B, DOWN, SCALE_DOWN, EXPERT_IDS, EXPERT_WEIGHTS, RESIDUAL]
+    return roles[position]
+
+
+cdef bint decode_moe(Decoder* decoder, GemmProblem* problem) noexcept nogil:
+    cdef Request request
+    cdef int role, position
+    request.entry, request.b_is_transposed = MOE, True
+    for role in range(OPERAND_COUNT):
+        clear_view(&request.views[role], operand(role).name, False)
+    for position in range(MOE_INPUTS):
+        decode_input(decoder, &request.views[moe_input(position)], moe_input(position))
+    request.views[OUT].tensor = next_result(decoder)
+    request.block_columns = int_attribute(decoder, "gate_up_", "block_columns", 0)
+    request.down_block_columns = int_attribute(decoder, "down_", "block_columns", 0)
     request.options = decode_options(decoder)
     if decoder.arguments_read != decoder.frame.args.size:
         note_mismatch(decoder)
-    fill_moe(problem, &request)
+    if decoder.fault == NULL:
+        fill_gemm(problem, &request)
     return decoder.fault == NULL
 
 

@@ -5,7 +5,6 @@ from libc.stdint cimport int64_t
 
 from fp8mm._arrays.call cimport Call
 from fp8mm._arrays.views cimport HOST
-from fp8mm._base.moe cimport MoeProblem
 from fp8mm._base.operands cimport OFFSETS
 from fp8mm._base.problem cimport GemmProblem, QuantizeProblem
 from fp8mm._base.tensor cimport Tensor
@@ -18,7 +17,6 @@ from fp8mm._launch.staging cimport GemmPlan, launch_gemm, plan_gemm
 from fp8mm._ops.backends cimport run_gemm, run_quantize
 from fp8mm._ops.batches cimport fill_part, split_batches
 from fp8mm._ops.group_checks cimport check_host_offsets
-from fp8mm._ops.moe cimport cpu_moe
 from fp8mm._ops.request cimport Request, is_given
 from fp8mm.jax cimport _ffi as xla
 from fp8mm.jax._decode cimport (
@@ -119,7 +117,7 @@ cdef XlaError* moe_on_cuda(const XlaCallFrame* frame) noexcept nogil:
     if answer_metadata_query(frame):
         return NULL
     cdef Decoder decoder = start_decoding(frame, False)
-    cdef MoeProblem problem
+    cdef GemmProblem problem
     cdef MoePlan plan
     cdef Device* device = NULL
     cdef CUstream stream = NULL
@@ -193,12 +191,12 @@ cdef XlaError* moe_on_cpu(const XlaCallFrame* frame) noexcept with gil:
     if answer_metadata_query(frame):
         return NULL
     cdef Decoder decoder = start_decoding(frame, True)
-    cdef MoeProblem problem
+    cdef GemmProblem problem
     if not decode_moe(&decoder, &problem):
         return error_from_fault(&decoder)
     cdef fenv_t xla_setting = keep_subnormals()
     try:
-        cpu_moe(&problem)
+        run_gemm(call_on_cpu(), &problem, problem.given)
     except BaseException as error:
         return error_from_exception(frame, error)
     finally:

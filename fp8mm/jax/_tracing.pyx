@@ -3,11 +3,11 @@
 from libc.stdint cimport int64_t, uintptr_t
 
 from fp8mm._arrays.views cimport HOST, NUMBER, View, clear_view, is_number, numpy_dtype, shape_of, view_layout
-from fp8mm._base.moe cimport DOWN, GATE_UP, MOE_OUT, MOE_ROLE_COUNT, MoeProblem, moe_name
 from fp8mm._base.operands cimport (
-    INDICES, OPTIONAL, OUT, REQUIRED, ROLE_COUNT, SCALAR_ALLOWED, SCALE_B, A, B, is_written, operand
+    DOWN, INDICES, OPTIONAL, OUT, REQUIRED, RESIDUAL, ROLE_COUNT, SCALAR_ALLOWED, SCALE_A, SCALE_B, SCALE_DOWN, A, B,
+    is_written, operand
 )
-from fp8mm._base.problem cimport ALONG_K, MAX_GROUPS, SCALE_BLOCK, GemmProblem, QuantizeProblem
+from fp8mm._base.problem cimport ALONG_K, MAX_GROUPS, SCALE_BLOCK, GemmProblem, QuantizeProblem, has
 from fp8mm._base.tensor cimport BFLOAT16, FLOAT32, INT32, MAX_RANK, Tensor, dense_like, is_fp8, move_axis_last
 from fp8mm._cuda.devices cimport Device, default_ordinal, open_device
 from fp8mm._cuda.loader cimport Status, raise_for
@@ -15,19 +15,20 @@ from fp8mm._launch.arena cimport SCRATCH_ALIGNMENT
 from fp8mm._launch.moe cimport MoePlan, moe_scratch_bytes, plan_moe
 from fp8mm._launch.quantize cimport quantize_scratch_bytes
 from fp8mm._launch.staging cimport GemmPlan, gemm_scratch_bytes, plan_gemm
-from fp8mm._ops.arguments cimport check_number, unpack, unpack_operands
+from fp8mm._ops.arguments cimport check_number, unpack, unpack_moe, unpack_operands
 from fp8mm._ops.batches cimport fill_part, split_batches
 from fp8mm._ops.checks cimport check_dequantize, check_gemm, check_quantize, check_quantize_block
-from fp8mm._ops.moe_checks cimport MoeRequest, check_moe, fill_moe, moe_traits, unpack_moe
+from fp8mm._ops.moe_checks cimport check_moe
 from fp8mm._ops.options cimport (
     DEFAULT_RMS_EPS, format_name, parse_amax_limit, parse_best, parse_block, parse_format, parse_input_options,
     parse_options, parse_out_dtype, parse_rms_eps, spell_block
 )
 from fp8mm._ops.quantization cimport ALL_AXES, fill_quantize, scale_layout
 from fp8mm._ops.request cimport (
-    GROUPED_MATMUL, LINEAR, MATMUL, Packing, Request, grouping_of, is_given, name_of, takes, traits_of
+    GROUPED_MATMUL, LINEAR, MATMUL, Packing, Request, depth_axis, fill_gemm, grouping_of, is_given, name_of, role_count,
+    takes, traits_of
 )
-from fp8mm.jax._decode cimport put_depth_last
+from fp8mm.jax._decode cimport MOE_INPUTS, moe_input, put_depth_last
 
 import jax
 import jax.numpy as jnp
@@ -75,6 +76,33 @@ cdef object as_checked(object array, const View* view):
     return array.view(numpy_dtype(view.tensor.dtype)) if array.dtype == np.uint8 else array
 
 
+cdef object marking_lost_rows(object array, object argument, object axis):
+    """Turns float64 rows that lie wholly below float32's range into NaN. With an axis of (), each element is a row."""
+    if getattr(argument, "dtype", None) != np.float64:
+        return array
+    peaks = abs(argument).max(axis if argument.ndim else (), keepdims=True, initial=0)
+    return jnp.where((peaks > 0) & (peaks < np.finfo(np.float32).smallest_normal), np.nan, array)
+
+
+cdef list read_roles(Request* request, object arguments):
+    cdef int role
+    return [
+        read_operand(&request.views[role], name_of(request.entry, role), argument, traits_of(request.entry, role))
+        for role, argument in enumerate(arguments)
+    ]
+
+
+cdef list as_checked_roles(const Request* request, list arrays, object arguments):
+    cdef int role
+    for role in range(role_count(request.entry)):
+        if role in (A, B, DOWN):
+            arrays[role] = as_checked(arrays[role], &request.views[role])
+            arrays[role] = marking_lost_rows(arrays[role], arguments[role], depth_axis(request, role))
+        elif role in (SCALE_A, SCALE_B, SCALE_DOWN):
+            arrays[role] = marking_lost_rows(arrays[role], arguments[role], ())
+    return arrays
+
+
 cdef object result_type(const Tensor* layout):
     return jax.ShapeDtypeStruct(shape_of(layout), numpy_dtype(layout.dtype))
 
@@ -91,8 +119,8 @@ cdef list call_xla(str target, list arguments, list results, size_t scratch_byte
     return list(call(*[array for array in arguments if array is not None], **typed)[:-1])
 
 
-cdef int load_kernels_for(const GemmProblem* problem, const MoeProblem* layer=NULL) except -1:
-    """Planning either one loads the kernels, which is better done now than while XLA runs the program."""
+cdef int load_kernels_for(const GemmProblem* problem) except -1:
+    """Planning loads the kernels, which is better done now than while XLA runs the program."""
     cdef Device* device
     cdef GemmPlan plan
     cdef MoePlan layer_plan
@@ -104,8 +132,10 @@ cdef int load_kernels_for(const GemmProblem* problem, const MoeProblem* layer=NU
         return 0
     with nogil:
         status = open_device(ordinal, &device)
-        if not status.code:
-            status = plan_moe(device, layer, &layer_plan, NULL) if layer else plan_gemm(device, problem, &plan, NULL)
+        if not status.code and has(problem, DOWN):
+            status = plan_moe(device, problem, &layer_plan, NULL)
+        elif not status.code:
+            status = plan_gemm(device, problem, &plan, NULL)
     return raise_for(status)
 
 
@@ -146,7 +176,7 @@ cdef int lay_out_b(Request* request, list arrays) except -1:
 cdef int lay_out_along_k(Request* request, list arrays) except -1:
     """Gives codes K as their last axis, and floats as their first. The kernels quantize those, group by group."""
     cdef int role
-    for role in A, B:
+    for role in range(B + 1):
         if is_fp8(request.views[role].tensor.dtype) == (role == B):
             arrays[role] = transposed(arrays[role])
         read_array(&request.views[role], operand(role).name, arrays[role])
@@ -171,19 +201,14 @@ cdef list read_request(Request* request, str function, dict keywords):
         if takes(request.entry, role) and not is_written(role) else None
         for role in range(ROLE_COUNT)
     ]))
-    arrays = [
-        read_operand(&request.views[role], name_of(request.entry, role), operands[role], traits_of(request.entry, role))
-        for role in range(ROLE_COUNT)
-    ]
+    arrays = read_roles(request, operands)
     if request.entry == LINEAR:
         parse_input_options(request, keywords.pop("amax_limit", None), keywords.pop("rms_eps", DEFAULT_RMS_EPS))
     format = keywords.pop("format", None)
     if keywords:
         raise TypeError(f"{function}() got an unexpected keyword argument {next(iter(keywords))!r}")
     check_gemm(request, format, out_dtype, BFLOAT16)
-    for role in A, B:
-        arrays[role] = as_checked(arrays[role], &request.views[role])
-    return arrays
+    return as_checked_roles(request, arrays, operands)
 
 
 def read_gemm(str function, /, **keywords):
@@ -215,41 +240,38 @@ def trace_gemm(str function, /, **keywords):
     return call_xla(GEMM_TARGET, arrays, results, prepare_parts(&request), attributes)
 
 
-cdef list read_moe_request(MoeRequest* request, tuple operands, activation, out_dtype, accumulation):
-    cdef int role
+cdef list read_moe_request(Request* request, tuple operands, activation, out_dtype, accumulation):
+    """Returns the arrays in the order in which XLA's call takes them."""
     x, gate_up, down, expert_ids, expert_weights, residual = operands
     arguments = unpack_moe(request, x, gate_up, down, expert_ids, expert_weights, residual, None)
-    arrays = [
-        read_operand(&request.views[role], moe_name(role), arguments[role], moe_traits(role))
-        for role in range(MOE_ROLE_COUNT)
-    ]
+    arrays = read_roles(request, arguments)
     check_moe(request, activation, accumulation, out_dtype)
-    for role in GATE_UP, DOWN:
-        arrays[role] = as_checked(arrays[role], &request.views[role])
-    return arrays
+    arrays = as_checked_roles(request, arrays, arguments)
+    return [arrays[moe_input(position)] for position in range(MOE_INPUTS)]
 
 
 def read_moe(tuple operands, activation, out_dtype, accumulation):
     """Returns the arrays by name, how many rows of each weight share a block scale, and the result's dtype."""
-    cdef MoeRequest request
+    cdef Request request
     arrays = read_moe_request(&request, operands, activation, out_dtype, accumulation)
     names = "x", "gate_up", "gate_up_scale", "down", "down_scale", "expert_ids", "expert_weights", "residual"
     given = {name: array for name, array in zip(names, arrays) if array is not None}
-    return given, tuple(request.block_columns), numpy_dtype(request.views[MOE_OUT].tensor.dtype)
+    return given, (request.block_columns, request.down_block_columns), numpy_dtype(request.views[OUT].tensor.dtype)
 
 
 def trace_moe(tuple operands, activation, out_dtype, accumulation):
     """The operands are x, gate_up, down, expert_ids, expert_weights and residual."""
-    cdef MoeRequest request
-    cdef MoeProblem problem
+    cdef Request request
+    cdef GemmProblem problem
     arrays = read_moe_request(&request, operands, activation, out_dtype, accumulation)
-    fill_moe(&problem, &request)
+    fill_gemm(&problem, &request)
     if runs_on_gpu():
-        load_kernels_for(NULL, &problem)
+        load_kernels_for(&problem)
     cdef dict attributes = request.options
-    attributes["gate_up_block_columns"], attributes["down_block_columns"] = request.block_columns
-    attributes["has_residual"] = operands[5] is not None
-    results = [result_type(&request.views[MOE_OUT].tensor)]
+    attributes["gate_up_block_columns"] = request.block_columns
+    attributes["down_block_columns"] = request.down_block_columns
+    attributes["has_residual"] = is_given(&request, RESIDUAL)
+    results = [result_type(&request.views[OUT].tensor)]
     return call_xla(MOE_TARGET, arrays, results, moe_scratch_bytes(&problem), attributes)
 
 
@@ -265,6 +287,7 @@ def read_quantize(x, axis, block, format, amax_limit, rms_weight, rms_eps):
     parse_amax_limit(amax_limit)
     parse_rms_eps(rms_eps, rms_weight is not None)
     axis = None if reduced == ALL_AXES else reduced - view.tensor.rank
+    arrays["x"] = marking_lost_rows(arrays["x"], x, -1 if axis is None else axis)
     return arrays, axis, spell_block(parse_block(block)), format_name(parse_format(format))
 
 
@@ -302,7 +325,7 @@ def trace_dequantize(data, scale, out_dtype, format):
     cdef Packing packing
     data, scale = unpack(&packing, "data", data, "scale", scale)
     data = read_array(&data_view, "data", data)
-    scale = read_operand(&scale_view, "scale", scale, SCALAR_ALLOWED | OPTIONAL)
+    scale = marking_lost_rows(read_operand(&scale_view, "scale", scale, SCALAR_ALLOWED | OPTIONAL), scale, ())
     check_dequantize(&data_view, &scale_view, &packing, format)
     dtype = numpy_dtype(FLOAT32 if out_dtype is None else parse_out_dtype(out_dtype, False))
     if packing.block.rows:

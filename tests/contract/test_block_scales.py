@@ -1,10 +1,18 @@
 """Scales for blocks of 1x128 and 128x128, as DeepSeek and Qwen publish them."""
 
+import contextlib
 import itertools
 
 import numpy as np
 import pytest
-from support.blocks import block_product, exact_block_problem, quantized_in_blocks, random_block_problem, spread
+from support.blocks import (
+    block_product,
+    blocks_in,
+    exact_block_problem,
+    quantized_in_blocks,
+    random_block_problem,
+    spread,
+)
 from support.dlpack import allocation_of
 from support.layouts import GUARD_BYTE, LAYOUTS, filled, guarded, interior
 from support.products import BFLOAT16, E4M3, E5M2, assert_equal, encoded, integers, powers_of_two, product, wide
@@ -148,6 +156,7 @@ def test_other_libraries_layouts_are_read_in_place(run, rng, m):
 @pytest.mark.parametrize("half", [44, 128, 200])
 def test_every_epilogue(run, rng, m, half, width):
     problem = random_block_problem(rng, (m,), 2 * half, 272, width=width)
+    problem["b"] = Quantized(problem["b"], problem.pop("scale_b"), block=(128, width))
     bias, residual = rng.standard_normal(2 * half).astype(BFLOAT16), rng.standard_normal((m, half)).astype(np.float16)
     y = reference.matmul(**problem) + bias.astype(np.float32)
     expected = np.maximum(y[:, :half], 0) * y[:, half:] + residual.astype(np.float32)
@@ -186,11 +195,13 @@ def test_a_vector_as_b(run, rng):
 def test_groups(run, rng, m, ends, width):
     problem, offsets = random_block_problem(rng, (m,), 144, 272, batch=(len(ends),), width=width), np.array(ends)
     a, b, scale_a, scale_b = problem.values()
+    experts = Quantized(b, scale_b, block=(128, width))
     options, expected = {"activation": "relu", "gated": True}, np.zeros((m, 72), np.float32)
     for group, rows in enumerate(map(slice, [0, *ends], ends)):
-        expected[rows] = reference.matmul(a[rows], b[group], scale_a[rows], scale_b[group], **options)
-    assert_equal(run(grouped_matmul, **problem, offsets=offsets, accumulation="invariant", **options), expected)
-    x, experts = uneven(rng, (m, 272)), Quantized(b, scale_b, block=(128, width))
+        expected[rows] = reference.matmul(a[rows], experts[group], scale_a[rows], **options)
+    result = run(grouped_matmul, a, experts, scale_a, offsets=offsets, accumulation="invariant", **options)
+    assert_equal(result, expected)
+    x = uneven(rng, (m, 272))
     expected = reference.grouped_matmul(
         Quantized(*quantized_in_blocks(x, (1, 128)), block=(1, 128)), experts, offsets=offsets
     )
@@ -242,13 +253,24 @@ def test_invariant_rows_do_not_depend_on_their_batch(run, rng):
         assert run(linear, x[:m], weight, **options).tobytes() == batch[:m].tobytes()
 
 
-def test_a_bare_shape_keeps_its_rowwise_meaning_and_a_quantized_never_guesses(run, rng):
+def test_a_bare_shape_with_two_meanings_is_refused_and_a_quantized_never_guesses(run, rng):
     """The grid of a 32x4096 weight is [1, 32], which is also a row of N scales."""
     x, weight, scale = integers(rng, (3, 4096), np.float32), integers(rng, (32, 4096)), powers_of_two(rng, (1, 32))
     x[:, ::128] = 3.5  # Each row and each block is then quantized without loss.
-    assert_equal(run(linear, x, weight, scale), product(x, weight.T, 1, scale))
+    with pytest.raises(ValueError, match=r"weight_scale has shape \(1, 32\), which has two meanings"):
+        run(linear, x, weight, scale)
+    assert_equal(run(linear, x, weight, scale.T), product(x, weight.T, 1, scale))
+    assert_equal(run(linear, x[:, :3968], weight[:, :3968], scale), product(x[:, :3968], weight[:, :3968].T, 1, scale))
     by_blocks = product(x * spread(scale, (1, 4096), (1, 128)), weight.T, 1, 1)
     assert_equal(run(linear, x, Quantized(weight, scale, block=(128, 128))), by_blocks)
+
+
+@pytest.mark.parametrize(("half", "is_refused"), [(64, False), (65, True), (128, False), (192, False), (255, True)])
+def test_a_bare_gated_grid_is_refused_if_its_halves_could_have_been_quantized_apart(run, rng, half, is_refused):
+    problem = exact_block_problem(rng, (3,), 2 * half, 256)
+    assert is_refused == (half % 128 != 0 and blocks_in(2 * half) == 2 * blocks_in(half))
+    with pytest.raises(ValueError, match="two meanings") if is_refused else contextlib.nullcontext():
+        run(matmul, **problem, gated=True)
 
 
 def fp8(*shape, dtype=E4M3):

@@ -132,6 +132,15 @@ def test_every_type_of_result_weight_and_residual(run, rng, dtype, out_dtype):
     check(run, layer, residual=rng.standard_normal((9, 48)).astype(dtype), out_dtype=out_dtype)
 
 
+@pytest.mark.parametrize("out_dtype", [np.float32, np.float16])
+def test_hidden_values_may_pass_the_range_of_float16_tokens(run, rng, out_dtype):
+    layer = random_layer(rng, width=256, inner=128, dtype=np.float16)
+    layer["x"] *= 1000
+    layer["down"].scale[...] /= 1000
+    result, expected = run(moe, **layer, out_dtype=out_dtype), in_float64(**layer, activate=lambda y: y.clip(0))
+    assert np.linalg.norm(wide(result) - expected) < 0.09 * np.linalg.norm(expected)
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_float64_on_the_host_is_read_as_float32(rng, device):
     layer = random_layer(rng, dtype=np.float32)
@@ -146,6 +155,13 @@ def test_a_pair_s_shapes_tell_its_kind_of_scale(run, rng):
         for shape in None, *shapes:
             pairs = {name: (layer[name].data, layer[name].scale.reshape(shape)) for name in ("gate_up", "down")}
             assert_equal(run(moe, **layer | pairs, **EXACT), expected, BFLOAT16)
+
+
+def test_a_pair_whose_blocks_may_start_anew_after_the_gate_is_refused(run, rng):
+    layer = random_layer(rng, width=256, inner=224, kinds=("square", "square"))
+    check(run, layer)
+    with pytest.raises(ValueError, match=r"gate_up.scale has shape \(4, 4, 2\), which has two meanings.* anew at 224"):
+        run(moe, **layer | {"gate_up": tuple(layer["gate_up"])})
 
 
 def test_one_scale_for_all_experts_and_e5m2_codes(run, rng):

@@ -7,10 +7,12 @@ import tracemalloc
 import ml_dtypes
 import numpy as np
 import pytest
-from support.products import BFLOAT16, E4M3, E5M2
+from support.experts import EXACT, by_linear, random_layer
+from support.products import BFLOAT16, E4M3, E5M2, assert_equal
 
 import fp8mm
 from fp8mm import _cpu
+from fp8mm._cpu import experts
 from fp8mm._cpu.quantization import quantize_static
 
 
@@ -187,3 +189,18 @@ def test_float64_beyond_float32_counts_as_infinite_and_spoils_only_its_own_row()
     x = np.array([[1e39, 3.5], [3e38, 0], [1e-50, 3.5]])
     np.testing.assert_allclose(fp8mm.quantize(x, device="cpu").dequantize(), [[np.nan, 3.5], [3e38, 0], [0, 3.5]], 1e-6)
     np.testing.assert_allclose(fp8mm.matmul(x, np.array([0.5, 0.5]), device="cpu"), [np.nan, 1.5e38, 1.75], 1e-6)
+
+
+@pytest.mark.parametrize("input_scale", [None, 0.01])
+def test_rows_are_never_normalized_whole(input_scale):
+    x, weight = np.broadcast_to(np.float32(2), (512, 30_000)), np.broadcast_to(E4M3(1), (8, 30_000))
+    options = {"rms_weight": x[0], "input_scale": input_scale, "device": "cpu"}
+    assert peak_bytes_of(lambda: fp8mm.linear(x, weight, 1, **options)) < 2 * x.size
+
+
+def test_a_mixture_of_experts_takes_its_tokens_in_batches(monkeypatch):
+    monkeypatch.setattr(experts, "BATCH_VALUES", 1 << 14)
+    layer = random_layer(np.random.default_rng(0), (3, 1500), top=4, width=128, inner=16, dtype=np.float32)
+    expected, x = by_linear(**layer, residual=layer["x"]), layer["x"]
+    assert peak_bytes_of(lambda: fp8mm.moe(**layer, residual=x, out=x, **EXACT, device="cpu")) < x.nbytes
+    assert_equal(x, expected)

@@ -105,8 +105,13 @@ def test_what_np_load_gives_for_fp8_is_read_as_codes(tmp_path):
     assert loaded["a"].dtype == np.dtype("V1")
     assert_equal(fp8mm.matmul(**loaded, format="e4m3"), product(**problem))
     assert_equal(fp8mm.dequantize(loaded["a"], 1, format="e4m3"), problem["a"].astype(np.float32))
-    with pytest.raises(TypeError, match="say which with format="):
-        fp8mm.matmul(**loaded)
+    for refused in (
+        lambda: fp8mm.matmul(**loaded),
+        lambda: fp8mm.Quantized(loaded["a"], 1.0),
+        lambda: fp8mm.quantize(loaded["a"]),
+    ):
+        with pytest.raises(TypeError, match=r"has dtype V1; .*np.load.*\.view\(ml_dtypes.float8_e4m3fn\)"):
+            refused()
     with pytest.raises(TypeError, match=r"bias\.view\(ml_dtypes\.bfloat16\)"):
         fp8mm.matmul(**problem | {"bias": halves})
 

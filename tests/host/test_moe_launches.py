@@ -1,6 +1,7 @@
 """What the kernels of a mixture of experts are given, as the stand-in records it."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -99,7 +100,8 @@ def test_scratch_memory_is_as_documented_and_less_than_an_unfused_layer_s(expert
 
     shapes = (8192, width), (experts, 2 * inner, width), (experts, width, inner), (8192, top), (8192, top)
     types = *["bfloat16"] * 3, "int32", "float32"
-    (scratch,) = jax.make_jaxpr(layer)(*map(jax.ShapeDtypeStruct, shapes, types)).eqns[-1].outvars[1:]
+    program = jax.jit(layer).lower(*map(jax.ShapeDtypeStruct, shapes, types)).as_text()
+    scratch = int(re.search(r"fp8mm_moe_v1.*tensor<(\d+)xui8>", program)[1])
     slots, scales = 8192 * top, inner // 32 if block else 4
-    assert 0 <= scratch.aval.size - slots * (2 * width + 3 * inner + 4 + scales) - 132 * experts < 2048
-    assert scratch.aval.size < slots * (2 * width + 4 * inner)
+    assert 0 <= scratch - slots * (2 * width + 3 * inner + 4 + scales) - 132 * experts < 2048
+    assert scratch < slots * (2 * width + 4 * inner)

@@ -112,7 +112,7 @@ def test_float64_is_not_narrowed_into_memory_that_a_graph_would_outlive():
     x, weight = cupy.empty((8, 128), np.float64), cupy.empty((16, 128), np.uint8)
     narrow, scale = x.astype(np.float32), cupy.empty((16,), np.float64)
     fp8mm.linear(x, weight, scale, format="e4m3")
-    assert len(driver.take_launches()) == 2
+    assert len(driver.take_launches()) == 4  # Each of the two is searched for rows that its copy has lost.
     with driver.capture() as cupy.stream:
         for name, first in ("x", x), ("weight_scale", narrow):
             with pytest.raises(TypeError, match=f"^{name} has dtype float64, and the graph.*Cast {name} to float32"):

@@ -14,7 +14,7 @@ STRUCT_OF_KERNEL = {
     "copy_groups|find_group_maxima|quantize_groups": "GroupLayoutParams",
     "quantize_columns|quantize_both_ways|quantize_squares": "TileQuantizeParams",
     "quantize|normalize": "QuantizeParams",
-    "dequantize|repack": "WalkParams",
+    "dequantize|mark_lost_rows|repack": "WalkParams",
     "sum_slices": "SliceSumParams",
     "cut_groups": "GroupCutParams",
     "select": "SelectParams",
