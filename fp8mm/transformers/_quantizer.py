@@ -195,7 +195,7 @@ class Loader(HfQuantizer):  # type: ignore[misc]
 
 
 def _is_damaged(codes: Tensor, grid: Grid) -> bool:
-    has_nan = (codes.view(torch.uint8) & 0x7F).max() == 0x7F
+    has_nan = ((codes.view(torch.uint8) & 0x7F) == 0x7F).any()
     is_lost = (
         not grid.values.all() and grid.combine(lambda each, scale: (each != 0) & (scale == 0), codes, torch.bool).any()
     )

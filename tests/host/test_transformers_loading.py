@@ -219,6 +219,7 @@ def test_experts_that_are_stored_transposed_load_and_save(tmp_path, is_quantized
     torch.testing.assert_close(
         float_weights(from_pretrained(tmp_path / "again", type(exact))), float_weights(model), rtol=0, atol=0
     )
+    pytest.importorskip("compressed_tensors")
     assert distance(logits(type(exact).from_pretrained(tmp_path / "again")), logits(model)) < 0.1
 
 

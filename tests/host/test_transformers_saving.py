@@ -178,8 +178,9 @@ def test_offloaded_layers_are_saved(tmp_path, model_type):
     assert_fp8mm_loads(tmp_path, model)
 
 
-def test_a_head_whose_weight_alone_is_renamed_comes_back(tmp_path):
-    convert(model := shrunk_model("deepseek_v4"), (), scope="all")
+@pytest.mark.parametrize("model_type", ["deepseek_v4", "mobilebert"])
+def test_a_head_whose_weight_alone_is_renamed_or_is_empty_comes_back(tmp_path, model_type):
+    convert(model := shrunk_model(model_type), (), scope="all")
     model.save_pretrained(tmp_path)
     assert_fp8mm_loads(tmp_path, model)
 

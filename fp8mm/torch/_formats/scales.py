@@ -85,8 +85,9 @@ class Grid:
         values = self.values
         for axis in -2, -1:
             if block[axis] != self.block[axis]:
-                starts = torch.arange(0, size := self.shape[axis], block[axis] or size, device=values.device)
-                values = values.index_select(axis, starts // (self.block[axis] or size))
+                span = self.shape[axis] or 1
+                starts = torch.arange(0, self.shape[axis], block[axis] or span, device=values.device)
+                values = values.index_select(axis, starts // (self.block[axis] or span))
         return Grid(values, block, self.shape)
 
     def fits(self, block: Block) -> bool:
@@ -96,7 +97,7 @@ class Grid:
     def combine(self, operation: Callable[[Tensor, Tensor], Tensor], weight: Tensor, dtype: torch.dtype) -> Tensor:
         """Applies an operation to each element and its scale. Only one matrix at a time is held in float32."""
         result = weight.new_empty(self.shape, dtype=dtype)
-        stacks = (each.reshape(-1, *each.shape[-2:]) for each in (result, weight, self.values.to(weight.device)))
+        stacks = (each[None].flatten(0, -3) for each in (result, weight, self.values.to(weight.device)))
         for out, matrix, values in zip(*stacks, strict=True):
             out.copy_(operation(matrix.float(), Grid(values, self.block, matrix.shape).by((1, 1)).values))
         return result
