@@ -214,6 +214,15 @@ def test_a_save_that_fails_leaves_the_folder_as_it_was(tmp_path, monkeypatch, fa
         assert contents(tmp_path) == before
 
 
+def test_a_float_model_that_fails_to_replace_an_fp8_one_leaves_it(tmp_path):
+    convert(model := small_model("llama"))
+    model.save_pretrained(tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(ValueError):
+        small_model("llama").save_pretrained(tmp_path, max_shard_size="large")
+    assert contents(tmp_path) == before
+
+
 @pytest.mark.parametrize("sizes", [("1GB", "400KB"), ("400KB", "1GB")])
 def test_a_save_replaces_all_of_the_old_model_and_nothing_else(tmp_path, sizes):
     (model := small_model("llama")).save_pretrained(tmp_path / "used", max_shard_size=sizes[0])

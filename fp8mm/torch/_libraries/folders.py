@@ -44,6 +44,10 @@ def staged(folder: Path) -> Iterator[Path]:
     shutil.rmtree(work)
 
 
+def holds_quantized(folder: Path) -> bool:
+    return (folder / _CONFIG).is_file() and b'"quantization_config"' in (folder / _CONFIG).read_bytes()
+
+
 def _is_config(name: Path) -> bool:
     return name == Path(_CONFIG)
 

@@ -18,7 +18,7 @@ from fp8mm.torch._formats.configurations import EXTRA_PREFIX, WIDENED_KEY, Descr
 from fp8mm.torch._formats.scales import INPUT_KEYS, ROWS, WHOLE, Grid, read_grid
 from fp8mm.torch._layers.experts import Experts, may_be_experts
 from fp8mm.torch._layers.frozen import FrozenModule
-from fp8mm.torch._libraries.folders import staged
+from fp8mm.torch._libraries.folders import holds_quantized, staged
 from fp8mm.torch._ops.functions import quantize
 
 # Here a model keeps the scales that its checkpoint had for an FP8 attention cache, and that cache's scheme.
@@ -39,7 +39,7 @@ def save_pretrained(method: Callable[..., Any], model: Any, *arguments: Any, **o
     """Without this, transformers would later take the saved FP8 codes for floats, and drop their scales."""
     modules, quantizer = _fp8_modules(model), getattr(model, "hf_quantizer", None)
     call = inspect.signature(method).bind(model, *arguments, **options)
-    given = call.arguments.get("state_dict")
+    given, folder = call.arguments.get("state_dict"), Path(call.arguments["save_directory"])
     if given is not None and quantizer is None:
         _check_codes_have_layers(given, modules)
     if not modules:
@@ -47,17 +47,19 @@ def save_pretrained(method: Callable[..., Any], model: Any, *arguments: Any, **o
         vars(model.config).pop(WIDENED_KEY, None)
         if isinstance(getattr(model.config, "quantization_config", None), Description):
             del model.config.quantization_config
-        return method(model, *arguments, **options)
-    if quantizer is not None:
+        # Over an FP8 model, a save that fails midway would leave codes that the new configuration takes for floats.
+        if quantizer is not None or not holds_quantized(folder):
+            return method(model, *arguments, **options)
+    elif quantizer is not None:
         raise ValueError(
             f"The model has FP8 layers, but {type(quantizer).__name__} loaded it, and a checkpoint has only one "
             "format. Save its state_dict() instead."
         )
-    if not getattr(model, "_hf_peft_config_loaded", False):  # Of such a model, only the adapter is saved.
+    elif not getattr(model, "_hf_peft_config_loaded", False):  # Of such a model, only the adapter is saved.
         export = _Export(model, model.state_dict() if given is None else given)
         call.arguments.update(self=export.skeleton, state_dict=export.state)
-    with staged(Path(call.arguments["save_directory"])) as folder:
-        call.arguments["save_directory"] = str(folder)
+    with staged(folder) as staging:
+        call.arguments["save_directory"] = str(staging)
         return method(*call.args, **call.kwargs)
 
 
