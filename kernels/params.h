@@ -151,8 +151,9 @@ typedef struct {
   const char* x;
   char* data;
   float* scale;
-  long long x_pitch, data_pitch;  // in bytes
-  long long items;                // rows times segments
+  long long x_pitch, data_pitch;               // in bytes
+  long long items;                             // rows times segments
+  long long scale_row_step, scale_block_step;  // in floats, between block scales
   OperandParams given, rms_weight;
   int columns, segment_columns, segments;
   float amax_limit, rms_eps;

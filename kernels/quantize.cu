@@ -129,10 +129,12 @@ template <DType Input, DType Format, bool Normalizes>
 DEVICE void quantize_blocks(const QuantizeParams& params) {
   RowShare<Input, Format, Normalizes> share(params);
   if (!share.wait_and_load()) return;
-  float* const scales = params.scale + i64{share.row} * ceil_div(params.columns, SCALE_BLOCK);
+  float* const scales = params.scale + share.row * params.scale_row_step;
   share.visit(true, [&](const auto& part, u32 column) {
     const Scaling scaling = Scaling::of_amax<Format>(block_amax(part), params.amax_limit);
-    if (column % SCALE_BLOCK == 0 && column < params.columns) scales[column / SCALE_BLOCK] = scaling.scale;
+    if (column % SCALE_BLOCK == 0 && column < params.columns) {
+      scales[column / SCALE_BLOCK * params.scale_block_step] = scaling.scale;
+    }
     share.store(part, column, scaling.multiplier);
   });
 }

@@ -107,7 +107,7 @@ cdef extern from "params.h":
         const char* x
         char* data
         float* scale
-        long long x_pitch, data_pitch, items
+        long long x_pitch, data_pitch, items, scale_row_step, scale_block_step
         OperandParams given, rms_weight
         int columns, segment_columns, segments
         float amax_limit, rms_eps

@@ -1,3 +1,5 @@
+from libc.stdint cimport int64_t
+
 from fp8mm._base.problem cimport QuantizeProblem
 from fp8mm._base.tensor cimport Tensor
 from fp8mm._cuda.abi cimport CUstream
@@ -10,6 +12,8 @@ cdef Status launch_quantize(
     Device* device, const QuantizeProblem* problem, void* scratch, CUstream stream
 ) noexcept nogil
 # Quantizes with `static_scale` unless that is NULL, and then writes no scale. The scratch must be there.
+# Unless `scale_pitch` is 0, the scale of row m's 1x128 block j goes to `j * scale_pitch + m`.
 cdef Status quantize_with_scratch(
-    Device* device, const QuantizeProblem* problem, const Tensor* static_scale, char* scratch, CUstream stream
+    Device* device, const QuantizeProblem* problem, const Tensor* static_scale, int64_t scale_pitch, char* scratch,
+    CUstream stream
 ) noexcept nogil

@@ -94,7 +94,8 @@ cdef Status quantize_whole_tensor(
 
 
 cdef Status quantize_with_scratch(
-    Device* device, const QuantizeProblem* problem, const Tensor* static_scale, char* scratch, CUstream stream
+    Device* device, const QuantizeProblem* problem, const Tensor* static_scale, int64_t scale_pitch, char* scratch,
+    CUstream stream
 ) noexcept nogil:
     cdef Tensor x = problem.x
     cdef Status status
@@ -120,6 +121,8 @@ cdef Status quantize_with_scratch(
     params.scale, params.amax_limit = problem.scale, problem.amax_limit
     params.columns = params.segment_columns = row_length(&x)
     params.segments = 1
+    params.scale_row_step = 1 if scale_pitch else ceil_div(params.columns, SCALE_BLOCK)
+    params.scale_block_step = scale_pitch or 1
     if problem.normalizes:
         params.rms_weight, params.rms_eps = operand_params(&problem.rms_weight, 0), problem.rms_eps
     elif problem.per_tensor or problem.block_rows or static_scale != NULL:
@@ -146,5 +149,5 @@ cdef Status launch_quantize(
     cdef Arena arena
     cdef Status status = open_arena(&arena, device, quantize_scratch_bytes(problem), scratch, stream)
     if not status.code:
-        status = quantize_with_scratch(device, problem, NULL, arena.memory, stream)
+        status = quantize_with_scratch(device, problem, NULL, 0, arena.memory, stream)
     return close_arena(&arena, device, status, stream)

@@ -1,15 +1,17 @@
 """Plans and runs a whole GEMM: the copies and quantization that its arrays need, and the kernel between them."""
 
 from libc.math cimport INFINITY
+from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 from fp8mm._base.operands cimport CODES, OUT, RMS_WEIGHT, ROLE_COUNT, SCALE_A, A, B, operand, scale_role
 from fp8mm._base.params cimport MASKED_STORE
 from fp8mm._base.problem cimport (
-    ALONG_K, DENSE, SCALE_BLOCK, QuantizeProblem, format_of, has, quantizes_input, shares_codes
+    ALONG_K, DENSE, SCALE_BLOCK, QuantizeProblem, format_of, has, is_ragged, quantizes_input, shares_codes
 )
 from fp8mm._base.tensor cimport (
-    E4M3, FLOAT32, PITCH_BYTES, ceil_div, element_bytes, element_count, is_fp8, make_dense, swap_axes
+    E4M3, FLOAT32, PITCH_BYTES, ceil_div, element_bytes, element_count, is_fp8, make_dense, padded_pitch, span_of,
+    swap_axes
 )
 from fp8mm._cuda.loader cimport success
 from fp8mm._launch.arena cimport Arena, any_scratch, close_arena, open_arena, reserve
@@ -32,6 +34,7 @@ from fp8mm._plan import Plan
 
 cdef enum:
     MOST_FUSED_K = 8192
+    MOST_GATHERED_ROWS = 64  # Taller tiles fetch a's block scales in bulk, if those of one block of K are contiguous.
 
 
 cdef bint is_worth_fusing(const GemmProblem* problem) noexcept nogil:
@@ -50,8 +53,16 @@ cdef bint is_worth_fusing(const GemmProblem* problem) noexcept nogil:
     )
 
 
+cdef inline int64_t scale_pitch(const GemmProblem* problem, int role) noexcept nogil:
+    """Returns how far apart the scales of successive blocks of K lie, or 0 if each row's scales are together."""
+    if role != A or not problem.block_columns or is_ragged(problem.grouping) or shares_codes(problem):
+        return 0
+    cdef int64_t rows = row_count(&problem.operands[A])
+    return padded_pitch(rows * sizeof(float)) // sizeof(float) if rows > MOST_GATHERED_ROWS else 0
+
+
 cdef void lay_out_quantized(const GemmProblem* problem, int role, Quantization* layout) noexcept nogil:
-    """The scales are as a QuantizeProblem has them."""
+    """The scales have the axes that a QuantizeProblem gives them."""
     cdef Tensor* scales = &layout.scales
     scales[0] = distinct_matrices(problem, role)
     scales.dtype = E4M3
@@ -60,7 +71,12 @@ cdef void lay_out_quantized(const GemmProblem* problem, int role, Quantization* 
     scales.shape[scales.rank - 1] = ceil_div(row_length(scales), SCALE_BLOCK) if problem.block_columns else 1
     if role == B and problem.block_columns:
         scales.shape[1] = ceil_div(scales.shape[1], problem.block_columns)
+    cdef int64_t pitch = scale_pitch(problem, role)
+    scales.rank -= pitch != 0
     make_dense(scales)
+    if pitch:
+        scales.strides[scales.rank] = pitch
+        scales.rank += 1
 
 
 cdef inline bint has_fixed_scale(const GemmProblem* problem, int role) noexcept nogil:
@@ -108,7 +124,7 @@ cdef void plan_quantizations(const GemmProblem* problem, GemmPlan* plan) noexcep
             continue
         layout.codes_offset = reserve(&plan.scratch_bytes, packed_bytes(&layout.codes))
         if not has_fixed_scale(problem, role):
-            layout.scales_offset = reserve(&plan.scratch_bytes, packed_bytes(&layout.scales))
+            layout.scales_offset = reserve(&plan.scratch_bytes, span_of(&layout.scales).size)
         fill_quantization(&quantization, problem, plan, role, any_scratch())
         most_scratch = max(most_scratch, quantize_scratch_bytes(&quantization, has_fixed_scale(problem, role)))
     plan.quantize_offset = reserve(&plan.scratch_bytes, most_scratch)
@@ -221,7 +237,9 @@ cdef Status quantize_operand(
     if has_fixed_scale(problem, role):
         fixed_scale = &problem.operands[SCALE_A]
     fill_quantization(&quantization, problem, plan, role, scratch)
-    return quantize_with_scratch(device, &quantization, fixed_scale, scratch + plan.quantize_offset, stream)
+    return quantize_with_scratch(
+        device, &quantization, fixed_scale, scale_pitch(problem, role), scratch + plan.quantize_offset, stream
+    )
 
 
 cdef Status run_through_scratch(

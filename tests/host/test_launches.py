@@ -257,7 +257,21 @@ def test_floats_beside_block_scales_are_quantized_by_blocks(normalizes):
     assert kernel == ("normalize" if normalizes else "quantize") + "_blocks_bfloat16_e4m3"
     assert quantize.rms_weight.data == (address_of(rms_weight) if normalizes else 0)
     assert gemm.a_maps.whole.address == quantize.data
-    assert described(gemm.operands.scale_a) == (quantize.scale, "FLOAT32", 0, 16, 4)
+    assert described(gemm.operands.scale_a) == (quantize.scale, "FLOAT32", 0, 4, 4 * M)
+    assert (quantize.scale_row_step, quantize.scale_block_step) == (1, M)
+
+
+@with_stand_in()
+def test_the_block_scales_of_many_rows_are_written_as_the_gemm_fetches_them_fastest():
+    weight, scale = on_gpu((N, K), E4M3), on_gpu((5, 4))
+    for rows, steps in ((64,), (4, 1)), ((65,), (1, 68)), ((3, 50), (1, 152)):
+        fp8mm.linear(on_gpu((*rows, K), BFLOAT16), weight, scale)
+        _, (quantize, gemm) = launched()
+        assert (quantize.scale_row_step, quantize.scale_block_step) == steps
+        assert described(gemm.operands.scale_a) == (quantize.scale, "FLOAT32", 0, 4 * steps[0], 4 * steps[1])
+    fp8mm.quantize(on_gpu((M, K)), block=(1, 128))
+    _, (quantize,) = launched()
+    assert (quantize.scale_row_step, quantize.scale_block_step) == (4, 1)
 
 
 @with_stand_in()
