@@ -149,8 +149,7 @@ cdef class Framework:
 cdef class Native(Framework):
     cdef object read(self, object array, View* view, CUstream stream):
         cdef DeviceArray source = array
-        view.form = ARRAY
-        view.tensor = source.tensor
+        view.form, view.tensor = ARRAY, source.tensor
         view.ordinal = source.storage.device.ordinal
         view.writable = source.writable
         return source.storage

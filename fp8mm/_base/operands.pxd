@@ -99,8 +99,8 @@ cdef inline Operand operand(int role) noexcept nogil:
 
 
 cdef inline int scale_role(int role) noexcept nogil:
-    """Returns the role of the scale of A, B or DOWN."""
-    return SCALE_A if role == A else SCALE_B if role == B else SCALE_DOWN
+    """Returns the role of the scale of A or B."""
+    return SCALE_A if role == A else SCALE_B
 
 
 cdef inline bint follows_rows(int role) noexcept nogil:

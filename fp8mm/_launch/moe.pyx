@@ -4,8 +4,8 @@ from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 from fp8mm._base.operands cimport (
-    DOWN, EXPERT_IDS, EXPERT_WEIGHTS, OFFSETS, OPERAND_COUNT, OUT, RESIDUAL, SCALE_A, SCALE_B, A, B, follows_rows,
-    scale_role
+    DOWN, EXPERT_IDS, EXPERT_WEIGHTS, OFFSETS, OPERAND_COUNT, OUT, RESIDUAL, SCALE_A, SCALE_B, SCALE_DOWN, A, B,
+    follows_rows
 )
 from fp8mm._base.params cimport OperandParams
 from fp8mm._base.problem cimport ALONG_M, MAX_EXPERTS, NO_ACTIVATION, SCALE_BLOCK, has
@@ -74,14 +74,15 @@ cdef void fill_products(
     # Hidden values may pass float16's range. They are quantized next, so bfloat16's precision is enough.
     cdef DType hidden_dtype = FLOAT32 if problem.operands[A].dtype == FLOAT32 else BFLOAT16
     cdef GemmProblem* product
-    cdef int index, weight
+    cdef int index
     insert_axis(&offsets, 2)
     for index in range(2):
-        product, weight = &products[index], DOWN if index else B
+        product = &products[index]
         product.grouping, product.groups = ALONG_M, experts
         product.block_columns = problem.down_block_columns if index else problem.block_columns
         product.given, product.options = 1 << A | 1 << B | 1 << SCALE_B | 1 << OFFSETS | 1 << OUT, problem.options
-        product.operands[B], product.operands[SCALE_B] = problem.operands[weight], problem.operands[scale_role(weight)]
+        product.operands[B] = problem.operands[DOWN if index else B]
+        product.operands[SCALE_B] = problem.operands[SCALE_DOWN if index else SCALE_B]
         product.operands[OFFSETS] = offsets
     products[0].given |= 1 << SCALE_A
     products[0].operands[A] = packed_matrix(slots, width, E4M3, scratch + plan.codes)

@@ -54,7 +54,7 @@ cdef tuple unpack_operands(Request* request, tuple operands):
     """`operands` has an argument for each role, in order. The scale of a Quantized moves to its own role."""
     cdef list unpacked = list(operands)
     cdef int role, scale
-    for role in A, B:
+    for role in range(B + 1):
         scale = scale_role(role)
         unpacked[role], unpacked[scale] = unpack_role(request, role, operands[role], operands[scale])
     return tuple(unpacked)
@@ -139,7 +139,7 @@ cdef Call read_operands(
         <PyObject*>a, <PyObject*>b, <PyObject*>scale_a, <PyObject*>scale_b, <PyObject*>bias, <PyObject*>offsets,
         <PyObject*>residual, <PyObject*>out_scale, <PyObject*>rms_weight, <PyObject*>out, <PyObject*>None
     ]
-    for role in A, B:
+    for role in range(B + 1):
         if type(<object>arguments[role]) is Quantized or isinstance(<object>arguments[role], tuple):
             data, scale = unpack_role(request, role, <object>arguments[role], <object>arguments[scale_role(role)])
             # The Quantized, which the caller holds, keeps these two alive.
@@ -150,7 +150,7 @@ cdef Call read_operands(
 cdef tuple unpack_weight(Packing* packing, int role, object weight):
     cdef const char* name = name_of(MOE, role)
     if type(weight) is Quantized:
-        return unpack(packing, name, weight, name_of(MOE, scale_role(role)), None)
+        return unpack(packing, name, weight, name, None)
     if not isinstance(weight, (tuple, list)) or len(weight) != 2:
         raise TypeError(
             f"{name} is {'None' if weight is None else 'a ' + type(weight).__name__}; it must be a Quantized, or a "

@@ -6,7 +6,9 @@
 from libc.stdint cimport int64_t
 
 from fp8mm._arrays.views cimport ABSENT, View, shape_of, view_dtype_name
-from fp8mm._base.operands cimport DOWN, EXPERT_IDS, EXPERT_WEIGHTS, OPERAND_COUNT, OUT, RESIDUAL, A, B, scale_role
+from fp8mm._base.operands cimport (
+    DOWN, EXPERT_IDS, EXPERT_WEIGHTS, OPERAND_COUNT, OUT, RESIDUAL, SCALE_B, SCALE_DOWN, A, B
+)
 from fp8mm._base.problem cimport MAX_EXPERTS, MAX_EXTENT, SCALE_BLOCK
 from fp8mm._base.tensor cimport (
     E5M2, FLOAT32, UINT8, Tensor, element_count, extents_broadcast, extents_match, leading_count
@@ -121,7 +123,7 @@ cdef int check_moe(Request* request, activation, accumulation, out_dtype) except
             check_type(request, role)
     check_weight_shapes(&views[A], &views[B], &views[DOWN])
     check_token_shapes(request)
-    request.block_columns = find_block_columns(&views[B], &views[scale_role(B)], &request.packings[B])
-    request.down_block_columns = find_block_columns(&views[DOWN], &views[scale_role(DOWN)], &request.down_packing)
+    request.block_columns = find_block_columns(&views[B], &views[SCALE_B], &request.packings[B])
+    request.down_block_columns = find_block_columns(&views[DOWN], &views[SCALE_DOWN], &request.down_packing)
     check_one_meaning(request)
     return settle_result(request, out_dtype, FLOAT32)

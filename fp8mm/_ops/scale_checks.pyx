@@ -243,7 +243,7 @@ cdef int check_block_scales(Request* request) except -1:
         refuse_row_scale(&request.views[SCALE_A], &request.views[A])
     if not may_be_rowwise(request, B) and not block_width(request, B):
         refuse_column_scale(&request.views[SCALE_B], request)
-    for role in A, B:
+    for role in range(B + 1):
         if not block_width(request, role):
             refuse_one_sided_blocks(request, role)
         if request.views[role].tensor.dtype == E5M2:
