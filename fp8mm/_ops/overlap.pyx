@@ -66,7 +66,7 @@ cdef int check_out(const Request* request) except -1:
     if span.size == 0:
         return 0
     for role in range(role_count(request.entry)):
-        if is_written(role) or request.views[role].tensor.data == NULL:
+        if request.views[role].tensor.data == NULL or is_written(role):
             continue
         # Each element of the result is read from such an input before it is written, so the two may be one array.
         may_be_out = operand(role).shape == PER_RESULT or (role == A and request.entry == MOE)
