@@ -5,6 +5,7 @@ import torch
 from support.served_checkpoints import FORMATS
 from support.vllm_on_cpu import become_rank, engine, load, run
 from torch.nn import functional
+from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 
 # Rounding the inputs of two products to e4m3 costs about 4.5%, and a misplaced scale costs 30% or more.
 TOLERANCE = 0.06
@@ -67,6 +68,17 @@ def test_a_stored_input_scale_saturates_as_in_vllm(checkpoint):
         result, _ = load(config).model.layers[0].self_attn.o_proj(TOKENS * 64)
     weight = floats["model.layers.0.self_attn.o_proj.weight"].float()
     assert error(result, (TOKENS.float() * 64).clamp(-448 * 0.08, 448 * 0.08) @ weight.T) < TOLERANCE
+
+
+@pytest.mark.parametrize("has_deep_gemm", [False, True])
+@pytest.mark.parametrize("format", ["fp8-tensor", "fp8-block", "compressed-row", "compressed-block"])
+def test_vllm_can_still_read_a_weight_as_latent_attention_does(checkpoint, format, has_deep_gemm):
+    folder, floats = checkpoint("LLAMA", format, mlp_bias=True)
+    with engine(folder / "fp8") as config:
+        layer = load(config).model.layers[0].self_attn.o_proj
+        layer.quant_method.use_deep_gemm = has_deep_gemm
+        weight = get_and_maybe_dequant_weights(layer, torch.bfloat16)
+    assert error(weight, floats["model.layers.0.self_attn.o_proj.weight"].float()) < 0.005
 
 
 def test_float16_models_run(checkpoint):
