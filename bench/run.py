@@ -30,6 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(argv)
     arguments.out.mkdir(parents=True, exist_ok=True)
     machine = results.describe_machine(arguments.commit)
+    if arguments.sections != ["cpu"] and not importlib.util.find_spec("vllm"):
+        print("vLLM is not installed, so its kernels take no part.", file=sys.stderr)
     seconds, passed, start = {}, [], time.monotonic()
     if not arguments.no_warm_up and arguments.sections != ["cpu"]:
         warm_up.run(_warm_up_jobs(arguments.sections))

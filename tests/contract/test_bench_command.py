@@ -134,7 +134,10 @@ def test_pytorch_is_given_the_same_product(rng, is_quantized):
     values = [rng.standard_normal((rows, 64), np.float32).astype(ml_dtypes.bfloat16) for rows in (16, 48)]
     a, b = (tuple(fp8mm.quantize(x, device="cpu")) if is_quantized else (x, np.ones((len(x), 1))) for x in values)
     workload = baselines.Workload(a, b, "accurate", "bfloat16", copies=2, calls=4)
-    product = baselines.pytorch_call(workload, "cuda" if fp8mm.is_available() and torch.version.cuda else "cpu")(3)
+    device = "cuda" if fp8mm.is_available() and torch.version.cuda else "cpu"
+    if is_quantized and device == "cpu" and torch.__version__ < "2.13":
+        pytest.skip("this version has no rowwise scales on the CPU")
+    product = baselines.pytorch_call(workload, device)(3)
     assert product.dtype == torch.bfloat16
     assert measurement.compare(product.cpu().float().numpy(), workload)[0] < 5e-3
 

@@ -1,6 +1,7 @@
 """`fp8mm check-symbols`: its options, output and exit codes."""
 
 import json
+import os
 import re
 import shlex
 import shutil
@@ -103,6 +104,15 @@ def test_name_that_the_output_cannot_encode_is_escaped(leak, tmp_path, settings)
     assert (result.returncode, result.stderr) == (1, "")
     assert r"/\xe9.so: undefined driver symbols" in result.stdout
     assert r".whl/\xfc.so: undefined driver symbols" in result.stdout
+
+
+def test_a_reader_that_stops_early_causes_no_traceback(leak):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "fp8mm", "check-symbols", leak]
+    with open(writer, "w") as closed:
+        result = subprocess.run(command, env=child_environment(), stdout=closed, stderr=subprocess.PIPE)
+    assert (result.returncode, result.stderr) == (141, b"")
 
 
 def test_long_list_is_abridged_only_in_text(tmp_path):
