@@ -69,8 +69,8 @@ def test_quantize_and_dequantize(device, way, options):
     x = torch.randn(7, 40, device=device)
     data, scale = fp8mm.quantize(x, **options, device=device)
     results = way(quantize)(x, **options)
-    assert_equal(results[0], data, data.dtype)
-    assert torch.equal(results[1], scale)
+    assert_equal(results.data, data, data.dtype)
+    assert torch.equal(results.scale, scale)
     assert_equal(way(dequantize)(data, scale, out_dtype=torch.float16), data.float() * scale, torch.float16)
 
 
