@@ -1,14 +1,16 @@
 """The FP8 layer, and how it is cast, saved and loaded."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, float64, is_grad_enabled, nn
+from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy, Tracer
+from torch.nn import Parameter
 
-import fp8mm
+from fp8mm import linear as plain_linear
 from fp8mm._ops.options import check_linear_options
 from fp8mm._ops.quantized import Quantized, pack
 from fp8mm.torch._formats.checkpoints import (
@@ -22,7 +24,7 @@ from fp8mm.torch._layers.frozen import FrozenModule, parse_block
 from fp8mm.torch._layers.shared_input import SharedInput, is_undisturbed
 from fp8mm.torch._layers.weight import E4M3, Weight
 from fp8mm.torch._ops.capture import is_capturing, was_captured
-from fp8mm.torch._ops.dispatch import needs_operator
+from fp8mm.torch._ops.dispatch import is_watched, needs_operator
 from fp8mm.torch._ops.functions import linear
 
 # torch.fx.symbolic_trace then records each call of this function, and does not look inside.
@@ -73,7 +75,7 @@ class Linear(FrozenModule, nn.Linear):
         self.fp8_backward = fp8_backward
         self._add_weight("weight", (out_features, in_features), device)
         self.register_buffer("input_scale", None)
-        zeros = nn.Parameter(torch.zeros(out_features, dtype=dtype, device=device), requires_grad=False)
+        zeros = Parameter(torch.zeros(out_features, dtype=dtype, device=device), requires_grad=False)
         self.register_parameter("bias", zeros if bias else None)
 
     @classmethod
@@ -105,7 +107,7 @@ class Linear(FrozenModule, nn.Linear):
         if not weight.is_meta:
             result._assign("weight", weight)
         if layer.bias is not None:
-            result.bias = nn.Parameter(layer.bias.detach(), requires_grad=False)
+            result.bias = Parameter(layer.bias.detach(), requires_grad=False)
         return result.train(layer.training)
 
     @property
@@ -119,7 +121,7 @@ class Linear(FrozenModule, nn.Linear):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Whoever assigns a parameter, as `tie_weights` does, means to share or train it, which takes a float layer."""
-        is_float = isinstance(value, nn.Parameter) and value.itemsize > 1 and not isinstance(value, Weight)
+        is_float = isinstance(value, Parameter) and value.itemsize > 1 and not isinstance(value, Weight)
         if name == "weight" and is_float and type(self) is Linear and not self._was_transposed:
             self._leave_group()
             self._buffers.clear()
@@ -153,9 +155,26 @@ class Linear(FrozenModule, nn.Linear):
             bias = self._parameters["bias"]
         except KeyError:  # In a replica it is a plain attribute.
             bias = self.bias
-        return _forward(
-            input, weight, scale, self.block, bias, input_scale, self.amax_limit, self.accumulation, self.fp8_backward
-        )
+        block, limit, accumulation = self.block, self.amax_limit, self.accumulation
+        # On a GPU, decoding is bound by the host's time, so the usual call skips the general function's Python.
+        if (
+            not is_dynamo_compiling()
+            and type(input) is type(weight) is type(scale) is Tensor
+            and input.is_cuda
+            and input.dtype is not float64
+            and not (is_watched() or _is_any_autocast_enabled() or is_capturing())
+            and not (is_grad_enabled() and (input.requires_grad or scale.requires_grad))
+            and (bias is None or (type(bias) is Parameter and not (bias.requires_grad and is_grad_enabled())))
+            and (input_scale is None or not needs_operator((input_scale,)))
+        ):
+            if block is not None:  # A bare grid of scales could be taken for a row of them.
+                weight, scale = pack(weight, scale, "e4m3", block), None
+            if input_scale is None and limit is None and accumulation == "accurate":
+                return plain_linear(input, weight, scale, bias)  # Keywords take time to pass and to parse.
+            return plain_linear(
+                input, weight, scale, bias, input_scale=input_scale, amax_limit=limit, accumulation=accumulation
+            )
+        return _forward(input, weight, scale, block, bias, input_scale, limit, accumulation, self.fp8_backward)
 
     @property
     def input_scale_ub(self) -> Tensor | None:
@@ -212,22 +231,9 @@ def _forward(
     accumulation: str,
     fp8_backward: bool = False,
 ) -> Tensor:
-    # On a GPU, decoding is bound by the host's time, so the usual call skips the general function's Python.
-    is_usual = (
-        not needs_operator((x, scale) if bias is None and input_scale is None else (x, scale, bias, input_scale))
-        and type(x) is type(weight) is Tensor
-        and x.is_cuda
-        and x.dtype is not torch.float64
-        and not torch.is_autocast_enabled("cuda")
-        and not is_capturing()
-    )
-    if not is_usual and type(weight) is Weight:  # A graph that torch.fx made has read the attribute.
+    if type(weight) is Weight:  # A graph that torch.fx made has read the attribute.
         weight = weight.codes
-    run: Callable[..., Tensor] = fp8mm.linear if is_usual else linear
-    if block is not None:  # A bare grid of scales could be taken for a row of them.
+    if block is not None:
         weight, scale = pack(weight, scale, "e4m3", block), None
-    if fp8_backward and not is_usual:
-        run = partial(linear, fp8_backward=True)
-    if input_scale is None and amax_limit is None and accumulation == "accurate":
-        return run(x, weight, scale, bias)  # Keywords take time to pass and to parse.
-    return run(x, weight, scale, bias, input_scale=input_scale, amax_limit=amax_limit, accumulation=accumulation)
+    options: dict[str, Any] = {"amax_limit": amax_limit, "accumulation": accumulation, "fp8_backward": fp8_backward}
+    return linear(x, weight, scale, bias, input_scale=input_scale, **options)

@@ -15,8 +15,8 @@ from fp8mm.torch._ops.functions import linear, matmul, quantize, result_types
 from fp8mm.torch._ops.joined import LINEAR_JOINED, concatenated, view_of_all
 
 MOST_JOINED_ROWS = 64  # Beyond this, copying the results apart costs more than the one product saves.
-# Below this many elements of input, an eager model waits for the host, to which sharing codes adds work.
-LEAST_SHARED_EAGERLY = 1 << 22
+# Below this many multiplications, an eager model waits for the host, to which sharing codes adds work.
+LEAST_SHARED_EAGERLY = 1 << 35
 
 
 class SharedInput:
@@ -122,11 +122,10 @@ class SharedInput:
         """The first layer works for all. Another gets its part if it was given the very same tensor, unchanged."""
         if not isinstance(x, Tensor) or not x.dim():  # torch.fx records each layer's own call.
             return None
-        version = 0 if torch.compiler.is_compiling() or x.is_inference() else x._version
         if layer._shared_index == 0 and (parts := self._share(x, layer)):
-            self.pending = {index: (x, version, each) for index, each in enumerate(parts)}
+            self.pending = {index: (x, _version_of(x), each) for index, each in enumerate(parts)}
         entry = self.pending.pop(layer._shared_index, None)
-        if entry is None or entry[0] is not x or entry[1] != version:
+        if entry is None or entry[0] is not x or entry[1] != _version_of(x):
             return None
         if isinstance(entry[2], Tensor):
             return entry[2]
@@ -137,23 +136,29 @@ class SharedInput:
 
     def _share(self, x: Tensor, layer: Any) -> Sequence[Any]:
         """Returns for each layer its result, or else x as a Quantized. It is empty if they have nothing to share."""
-        has_few_rows: Any = prod(x.shape[:-1]) <= MOST_JOINED_ROWS
-        if torch.compiler.is_compiling():  # A graph for any number of rows must not depend on it.
+        rows: Any = prod(x.shape[:-1])
+        has_few_rows, is_compiling = rows <= MOST_JOINED_ROWS, torch.compiler.is_compiling()
+        if is_compiling:  # A graph for any number of rows must not depend on it.
             has_few_rows = torch.fx.experimental.symbolic_shapes.statically_known_true(has_few_rows)
-        if has_few_rows:
+        # The compiler drops the copies below, and autograd gains one backward product. A single row needs no copy.
+        if has_few_rows and (needs_operator((x,)) or rows == 1):
             whole = self.multiply(x, layer) if self.serves(self.layers) else None
-            # Models view these results in any shape, so each must be contiguous. A single row already is.
+            # Models view these results in any shape, so each must be contiguous.
             return [] if whole is None else [each.contiguous() for each in whole.split_with_sizes(self.sizes, -1)]
-        if x.is_cuda and not torch.compiler.is_compiling() and x.numel() < LEAST_SHARED_EAGERLY and not is_capturing():
+        if x.is_cuda and not (is_compiling or x.numel() * sum(self.sizes) >= LEAST_SHARED_EAGERLY or is_capturing()):
             return []
         if not self.serves(self.layers) or self._needs_gradient(x) or x.itemsize == 1 or not x.is_floating_point():
             return []
-        rows = x.reshape(-1, x.shape[-1])
-        return [quantize(rows, amax_limit=layer.amax_limit, block=self.block and (1, 128))] * len(self.sizes)
+        matrix = x.reshape(-1, x.shape[-1])
+        return [quantize(matrix, amax_limit=layer.amax_limit, block=self.block and (1, 128))] * len(self.sizes)
 
     def _needs_gradient(self, x: Tensor) -> bool:
         operands = x, *(each["bias"] for each in self.parameters)
         return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in operands)
+
+
+def _version_of(x: Tensor) -> int:
+    return 0 if torch.compiler.is_compiling() or x.is_inference() else x._version
 
 
 def _options(layer: Any) -> tuple[Any, ...]:

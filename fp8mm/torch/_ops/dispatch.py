@@ -37,15 +37,19 @@ _LIBRARY = torch.library.Library("fp8mm", "FRAGMENT")  # type: ignore[no-untyped
 _PRE_DISPATCH = torch.DispatchKey.PreDispatch
 
 
-def needs_operator(operands: tuple[object, ...], counts_autograd: bool = True) -> bool:
-    """Says whether a tracer, a transform, a subclass of Tensor or autograd has to see a call with these operands."""
-    if (
-        is_compiling()
-        or _len_torch_dispatch_stack()
+def is_watched() -> bool:
+    """Says whether a dispatch mode, a tracer or a transform has to see every call. The compiler must not get here."""
+    return (
+        _len_torch_dispatch_stack() > 0
         or _is_tracing()
         or _are_functorch_transforms_active()
         or _dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
-    ):
+    )
+
+
+def needs_operator(operands: tuple[object, ...], counts_autograd: bool = True) -> bool:
+    """Says whether a tracer, a transform, a subclass of Tensor or autograd has to see a call with these operands."""
+    if is_compiling() or is_watched():
         return True
     for operand in operands:
         if type(operand) is Tensor or type(operand) is Parameter:
