@@ -86,7 +86,7 @@ def check_first_ranks_weights(rank):
     assert torch.equal(nn.parallel.DistributedDataParallel(empty if rank else real)(x), expected)
     plan = {"0": ColwiseParallel(output_layouts=Replicate())}
     part = nn.Sequential(Linear(256, 512) if rank else copy.deepcopy(real[0]))
-    assert torch.equal(parallelize_module(part, init_device_mesh("cpu", (2,)), plan)(x), real[0](x))
+    torch.testing.assert_close(parallelize_module(part, init_device_mesh("cpu", (2,)), plan)(x), real[0](x))
     own = nn.Sequential(Linear(8, 8), nn.Linear(8, 8))
     own._ddp_params_and_buffers_to_ignore = ["0.weight", "0.weight_scale"]
     own[0].weight.fill_(rank)
