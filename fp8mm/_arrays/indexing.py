@@ -121,11 +121,12 @@ class _Torch(Library):
         return tuple(codes.stride())
 
     def join(self, parts: Sequence[Any], lengths: Sequence[int], rest: Shape, like: Any, depth: int | None) -> Any:
-        if depth is None:
+        if depth is None or not self.module.compiler.is_compiling():
             return super().join(parts, lengths, rest, like, depth)
-        # Inductor cannot write a part of an empty FP8 tensor.
-        as_bytes = [part.view(self.module.uint8) for part in parts]
-        return super().join(as_bytes, lengths, rest, as_bytes[0], depth).view(like.dtype)
+        # Inductor cannot write a part of an empty FP8 tensor, and it drops the padding of a view. It fuses these steps.
+        joined = self.module.cat([part.view(self.module.uint8) for part in parts]).view(like.dtype)
+        strides = self._padded(like, tuple(joined.shape), depth).stride()
+        return like.new_empty_strided(joined.shape, strides).copy_(joined)
 
     def index_array(self, entry: Any, like: Any) -> Any:
         array = self.asarray(entry, like)
