@@ -77,7 +77,7 @@ E4M3_VARIANTS = [
     *(cooperative(128, tile_n, "overlapped") for tile_n in (48, 64, 80, 96, 112)),
     *(cooperative(128, tile_n) for tile_n in (128, 144, 160, 176, 192, 208, 224)),
     *(cooperative(192, tile_n) for tile_n in (128, 160, 192)),
-    *(cooperative(256, tile_n) for tile_n in (80, 112, 128, 160)),
+    *(cooperative(256, tile_n) for tile_n in (112, 128, 160)),
     *(cooperative(256, tile_n, "fast") for tile_n in (128, 160)),
     *(pingpong(128, tile_n) for tile_n in (128, 160)),
 ]
@@ -98,10 +98,10 @@ BLOCKWISE_SHAPES = [
     skinny(16, 128, "overlapped"),
     skinny(32, 128),
     cooperative(64, 128, "overlapped"),
-    *(cooperative(128, tile_n, "overlapped") for tile_n in (48, 64, 80, 96)),
-    *(cooperative(128, tile_n) for tile_n in (64, 96, 112, 128, 144, 160, 192)),
+    *(cooperative(128, tile_n, "overlapped") for tile_n in (48, 64, 96)),
+    *(cooperative(128, tile_n) for tile_n in (128, 160, 192)),
     cooperative(192, 128),
-    *(cooperative(256, tile_n) for tile_n in (96, 128)),
+    cooperative(256, 128),
 ]
 COLUMNWISE_SHAPES = [skinny(16, 64, "overlapped"), skinny(64, 64, "overlapped"), cooperative(128, 128)]
 

@@ -6,6 +6,7 @@ from fp8mm._planner.choice cimport GemmShape, Hardware
 # holds the eighth power of one.
 cdef struct VariantCost:
     double matrices  # This many have any rows.
+    double row_tiles  # This many lie down all matrices.
     double a_rows  # A tile really loads this many.
     double busy8, chain8, power  # These are for one block of K.
     double memory[2]  # The second is for weights that several tiles read.

@@ -11,13 +11,15 @@ from fp8mm._base.params cimport ACTIVATED_FINISH, BLOCK_K, PLAIN_FINISH, ROLLED_
 from fp8mm._base.tensor cimport ceil_div
 from fp8mm._planner.catalog cimport COOPERATIVE, MAX_VARIANTS, PINGPONG, SKINNY, Variant, variant_count, variants
 from fp8mm._planner.choice cimport (
-    CACHED_BYTES, cluster_rows, cluster_size, has_ragged_rows, most_k_blocks, warp_result_bytes
+    CACHED_BYTES, cluster_size, has_ragged_rows, most_k_blocks, warp_result_bytes
 )
 
 import json
 import os
 
 MODEL_PATH = os.path.join(os.path.dirname(os.path.abspath(__file__)), "cost.json")
+# Some experts are more popular than others. Beyond chance, the sizes of groups are taken to deviate by this share.
+cdef double GROUP_SKEW = 0.1
 
 
 # Times are in microseconds. "Area" counts a tile's elements in thousands, and "rows" are of BLOCK_K bytes.
@@ -25,22 +27,22 @@ cdef struct Rates:
     # These are for one block of K on one SM.
     double mma_per_area, fill_per_row
     double chain, overlapped_chain, chain_per_column
-    double load_latency, multicast_latency
+    double load_latency
     # These are for one block of K, when every SM is at it.
     double l2_per_a_row, l2_per_b_row, l2_per_cold_b_row, l2_per_raced_b_row, l2_per_lone_row
-    double power_per_area, power_per_row, power_per_l2_row
+    double power_per_area, power_per_l2_row
     # These multiply a time at the peak bandwidth of memory.
     double weight_traffic, shared_weight_traffic, activation_traffic, result_traffic
-    double idle_sms, uneven_sms, first_traffic, shared_a_traffic, tail_traffic
+    double idle_sms, uneven_sms, first_traffic, shared_a_traffic
     # These are for one tile.
     double tile_latency, epilogue_per_area, skinny_epilogue_per_area, pingpong_epilogue_per_area
     double general_per_area, skinny_general_per_area, activation_per_area, unbuffered_per_kb
     # These are for one launch.
     double launch, skinny_launch, late_start, backlog_per_row, drain_per_area
     double shared_a, shared_b, split, split_per_area, split_per_inbox_kb
-    double slices, slice_traffic
+    double slices, per_slice, slice_traffic
     # These apply only with offsets. The first is the share of a tile's rows that costs time though it is empty.
-    double grouped_padding, grouped_sharing, grouped_tile_latency
+    double grouped_padding, grouped_unevenness, grouped_tile_latency
 
 
 cdef Rates rates
@@ -62,9 +64,22 @@ cdef inline double area_of(const Variant* variant) noexcept nogil:
     return variant.tile_m * variant.tile_n * 1e-3
 
 
-cdef inline double row_tiles(const GemmShape* shape, int tiles_m, int tile_m, double matrices) noexcept nogil:
+cdef inline double ceiling_integral(double end) noexcept nogil:
+    return ceil(end) * (end - (ceil(end) - 1) / 2)
+
+
+cdef inline double mean_ceiling(double middle, double reach) noexcept nogil:
+    """Returns the mean of the ceilings of positive numbers that lie evenly within `reach` of `middle`."""
+    reach = min(reach, middle)
+    return (ceiling_integral(middle + reach) - ceiling_integral(middle - reach)) / (2 * reach)
+
+
+cdef inline double row_tiles(const GemmShape* shape, int tile_m, double matrices) noexcept nogil:
     """Counts the tiles down all matrices. With offsets it is an expectation, since only the device knows them."""
-    return max(matrices, <double>shape.m / tile_m + matrices / 2) if has_ragged_rows(shape) else tiles_m * matrices
+    if not has_ragged_rows(shape):
+        return ceil_div(shape.m, tile_m) * matrices
+    cdef double rows = shape.m / matrices
+    return matrices * mean_ceiling(rows / tile_m, sqrt(3 * (rows + (GROUP_SKEW * rows) ** 2)) / tile_m)
 
 
 cdef inline void cost_mainloop(
@@ -76,13 +91,11 @@ cdef inline void cost_mainloop(
     cost.busy8 = mma8 + eighth_power(rows * rates.fill_per_row)
 
     # A warpgroup waits for each partial sum before it starts the next.
-    cdef double partials = share * variant.warp_sum_bytes / (64.0 * variant.mma_columns)
+    cdef double partials = max(1.0, share * variant.warp_sum_bytes / (64.0 * variant.mma_columns))
     cdef double wait = rates.chain if variant.promotes and not variant.overlaps else rates.overlapped_chain
     cost.chain8 = eighth_power(correction * partials * (wait + rates.chain_per_column * variant.mma_columns))
 
-    cost.power = correction * share * (
-        rates.power_per_area * area_of(variant) + rates.power_per_row * (variant.tile_m + variant.tile_n)
-    )
+    cost.power = correction * share * rates.power_per_area * area_of(variant)
 
 
 cdef inline void cost_memory(const Hardware* hardware, const GemmShape* shape, VariantCost* cost) noexcept nogil:
@@ -100,9 +113,9 @@ cdef inline void cost_memory(const Hardware* hardware, const GemmShape* shape, V
 cdef void cost_variant(const Hardware* hardware, const GemmShape* shape, int index, VariantCost* cost) noexcept nogil:
     cdef const Variant* variant = &variants[index]
     cost.matrices = -shape.groups * expm1(-<double>shape.m / shape.groups) if has_ragged_rows(shape) else shape.groups
-    cdef int tiles_down = ceil_div(shape.m, variant.tile_m)
-    cdef double tiles_m = row_tiles(shape, tiles_down, variant.tile_m, cost.matrices), share = 1
-    cost.a_rows = <double>shape.m / tiles_down
+    cdef double tiles_m = row_tiles(shape, variant.tile_m, cost.matrices), share = 1
+    cost.a_rows = <double>shape.m / ceil_div(shape.m, variant.tile_m)
+    cost.row_tiles = tiles_m
     if has_ragged_rows(shape):
         cost.a_rows = shape.m / tiles_m + variant.tile_m * rates.grouped_padding
         cost.a_rows = min(cost.a_rows, <double>min(shape.m, variant.tile_m))
@@ -141,13 +154,13 @@ cdef inline Spread spread_of(
     const Hardware* hardware, const GemmShape* shape, const VariantCost* cost, const Choice* choice
 ) noexcept nogil:
     cdef const Variant* variant = &variants[choice.variant]
-    cdef double tiles_m = row_tiles(shape, choice.cluster_tiles_m, cluster_rows(choice), cost.matrices)
+    cdef double tiles_m = cost.row_tiles if has_ragged_rows(shape) else choice.cluster_tiles_m * cost.matrices
     cdef double tiles = tiles_m * choice.cluster_tiles_n * choice.k_slices
     cdef double load = tiles / hardware.typical_clusters_at_once[cluster_size(choice)]
     return Spread(
         blocks=tiles * cluster_size(choice),
         load=load,
-        rounds=max(1.0, load + 0.5) if has_ragged_rows(shape) else ceil(load),
+        rounds=mean_ceiling(load, load * rates.grouped_unevenness) if has_ragged_rows(shape) else ceil(load),
         k_blocks=most_k_blocks(shape, choice),
         b_rows=variant.tile_n >> choice.log_cluster_m,
         readers=tiles_m / cost.matrices,
@@ -171,13 +184,10 @@ cdef inline double l2_microseconds(const Choice* choice, const Spread* spread, d
 cdef inline double limit_microseconds(
     const Hardware* hardware, const VariantCost* cost, const Choice* choice, const Spread* spread
 ) noexcept nogil:
-    cdef bint is_paired = choice.log_cluster_m + choice.log_cluster_n
-    cdef double latency = rates.load_latency + rates.multicast_latency * is_paired
-    cdef double memory = cost.memory[spread.readers > 1], tile_latency = rates.tile_latency
-    if not spread.is_uniform:
-        memory += cost.weights * rates.grouped_sharing * (choice.blocks_per_sm - 1)
-        tile_latency = rates.grouped_tile_latency
-    cdef double waits8 = cost.chain8 + eighth_power(latency / choice.stages)
+    cdef double memory = cost.memory[spread.readers > 1]
+    cdef double tile_latency = rates.tile_latency if spread.is_uniform else rates.grouped_tile_latency
+    tile_latency = max(0.0, tile_latency - cost.tile)  # The next tile is prepared during the epilogue.
+    cdef double waits8 = cost.chain8 + eighth_power(rates.load_latency / choice.stages)
     if choice.blocks_per_sm > 1 and spread.rounds > 1:  # Blocks that share an SM hide each other's waits.
         waits8 *= eighth_power(0.5)
     cdef double a_rows = cost.a_rows * (0.5 if choice.log_cluster_n else 1.0)
@@ -207,8 +217,6 @@ cdef inline double ramp_microseconds(
     cdef double microseconds = cost.weights * rates.uneven_sms * unevenness(spread.load)
     if choice.cluster_tiles_n > 1:
         microseconds += cost.streamed_a * rates.shared_a_traffic
-    if spread.rounds > 1 and spread.is_uniform:  # Memory is not kept busy during part of the last tile.
-        microseconds += cost.weights * rates.tail_traffic / spread.rounds
     # The next kernel's blocks start early, and prefetch, only where this one's leave room.
     cdef double room = hardware.sm_count * choice.blocks_per_sm
     microseconds += rates.late_start * (1 if spread.blocks >= room else max(0.0, 2 - room / spread.blocks))
@@ -251,8 +259,8 @@ cdef inline double store_microseconds(const GemmShape* shape, const Choice* choi
 cdef inline double slice_microseconds(
     const Hardware* hardware, const GemmShape* shape, const Choice* choice
 ) noexcept nogil:
-    cdef double sum_bytes = 4.0 * shape.m * shape.n * choice.k_slices
-    return rates.slices + rates.slice_traffic * sum_bytes / hardware.memory_bytes_per_us if choice.k_slices > 1 else 0
+    cdef double each = rates.per_slice + rates.slice_traffic * 4.0 * shape.m * shape.n / hardware.memory_bytes_per_us
+    return rates.slices + each * choice.k_slices if choice.k_slices > 1 else 0
 
 
 cdef double predict_microseconds(

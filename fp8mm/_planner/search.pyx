@@ -24,6 +24,7 @@ cdef enum:
     MEMORY_BOUND_ROWS = 128
     CONCURRENT_ROWS = 512
     CONCURRENT_K = 16384  # Over a longer K, the readers of the same weights drift apart.
+    SHORT_K = 1024
     CACHE_BITS = 10
     BUFFER_STEP = SWIZZLE_ROWS * BLOCK_K  # Buffers and stages start at multiples of the swizzle's period.
 
@@ -147,8 +148,8 @@ cdef void try_stages(Search* search, Choice* choice) noexcept nogil:
     choice.warp_buffers = ceil_div(variant.consumer_warps, choice.split_k)
     room -= RESERVED_SHARED_BYTES + variant.header_bytes + choice.input_bytes
     choice.stages = min((room - choice.warp_buffers * least) // variant.stage_bytes, <int>MAX_STAGES)
-    # Floats take long to drain, so a stage may be worth less than room for them.
-    if weigh_stages(search, choice, room, least) and search.shape.result_bytes == 4:
+    # Floats take long to drain, and a short K drains often, so a stage may be worth less than room for the results.
+    if weigh_stages(search, choice, room, least) and (search.shape.result_bytes == 4 or search.shape.k <= SHORT_K):
         choice.stages -= 1
         weigh_stages(search, choice, room, least)
 

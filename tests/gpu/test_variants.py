@@ -37,7 +37,7 @@ class Operands:
     groups: int = 0
     grouping: str = "batched"
     offsets: tuple = tuple(OFFSETS)
-    scale_a_order: str = "C"
+    is_m_major: bool = False  # This is the layout of scale_a.
 
     @functools.cache  # noqa: B019
     def host(self):
@@ -52,7 +52,7 @@ class Operands:
         arguments = {
             "a": draw((*a_stack, self.m, self.k)).astype(FLOAT8[self.formats[0]]),
             "b": draw((*b_stack, self.n, self.k)).astype(FLOAT8[self.formats[1]]).swapaxes(-1, -2),
-            "scale_a": scale((*per_a, self.m, *blocks)).astype(np.float32, order=self.scale_a_order),
+            "scale_a": scale((*per_a, self.m, *blocks)).astype(np.float32),
             "scale_b": scale((*per_b, *blocks, columns)).astype(BFLOAT16),
             "bias": rng.normal(0, 20, (*per_b, self.n)).astype(np.float16),
         }
@@ -71,7 +71,10 @@ class Operands:
 
     @functools.cache  # noqa: B019
     def device(self):
-        return {name: fp8mm.to_device(array) for name, array in self.host().items()}
+        arrays = {name: fp8mm.to_device(array) for name, array in self.host().items()}
+        if self.is_m_major:
+            arrays["scale_a"] = fp8mm.to_device(np.ascontiguousarray(self.host()["scale_a"].T)).T
+        return arrays
 
     def residual(self, dtype, gated=False):
         stack = (self.groups,) if self.groups and self.grouping in ("batched", "along_k") else ()
@@ -263,7 +266,7 @@ def test_equals_the_reference_at_every_alignment_of_the_rows(variant):
 )
 def test_is_exact_with_block_scales_that_run_along_m(variant):
     """They come by bulk copies where a tile's are whole 16-byte chunks."""
-    fields = {"k": 21 * 128 + 16, "integers": True, "scale_a_order": "F"}
+    fields = {"k": 21 * 128 + 16, "integers": True, "is_m_major": True}
     for m in M, M + 1:
         Product(variant, m, **fields).check_with_many_tiles_a_block()
     offsets = (8, 140, 141, 400)

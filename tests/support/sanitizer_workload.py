@@ -22,7 +22,7 @@ def ones(shape, dtype=np.float32):
 def run_variant(variant):
     formats = variant["a_format"], variant["b_format"]
     accumulation = "fast" if variant["summation"] == "fast" else "accurate"
-    m, k = variant["tile_m"] + 1, 4 * 128 + 16
+    m, k = variant["tile_m"] + 4, 4 * 128 + 16
 
     def launches(n, **options):
         found = tuning.candidates(
@@ -35,7 +35,8 @@ def run_variant(variant):
         operands = ones((m, k), FLOAT8[formats[0]]), ones((n, k), FLOAT8[formats[1]]).T
         scales = ones(m), ones(n, np.float16)
         if variant["scales"] != "rowwise":
-            scales = ones((m, 5)), ones((5, -(-n // 128) if variant["scales"] == "blockwise" else n), np.float16)
+            scale_a = ones((m, 5)) if options.get("gated") else ones((5, m)).T
+            scales = scale_a, ones((5, -(-n // 128) if variant["scales"] == "blockwise" else n), np.float16)
         with tuning.running(candidate):
             result = fp8mm.matmul(*operands, *scales, bias=ones(n), accumulation=accumulation, **options)
         assert (result.numpy() == np.array(expected).astype(result.dtype)).all(), candidate
