@@ -34,6 +34,10 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 _GATED_ROWS = 16  # A gated weight whose rows are no multiple of this would be repacked on every call.
 
+# On an H200, a fused residual saves Llama 3 8B's products 3% at 64 tokens, and costs 2% at 256, where the tensor cores
+# wait for its loads.
+_RESIDUAL_TOKENS = 128
+
 
 class FusionPass(InductorPass):  # type: ignore[misc]
     """vLLM has room for one pass, so this one first runs any that the user gave."""
@@ -42,12 +46,14 @@ class FusionPass(InductorPass):  # type: ignore[misc]
         self.earlier = earlier
 
     def __call__(self, graph: Graph) -> None:
-        if self.earlier is not None and self.earlier.is_applicable_for_range(get_pass_context().compile_range):
+        tokens = get_pass_context().compile_range
+        if self.earlier is not None and self.earlier.is_applicable_for_range(tokens):
             self.earlier(graph)
         graph.eliminate_dead_code()
         _fuse_gates(graph)
-        for node in graph.find_nodes(op="call_function", target=_ADD_AND_NORM):
-            _fuse_residual(node)
+        if tokens.end <= _RESIDUAL_TOKENS:
+            for node in graph.find_nodes(op="call_function", target=_ADD_AND_NORM):
+                _fuse_residual(node)
         for node in graph.find_nodes(op="call_function", target=_NORM):
             _fuse_norm(node)
 
@@ -58,11 +64,15 @@ class FusionPass(InductorPass):  # type: ignore[misc]
 
 
 def enable(config: Any) -> None:
-    if config.compilation_config.mode == CompilationMode.VLLM_COMPILE:
-        settings = config.compilation_config.inductor_compile_config
-        earlier = settings.get(current_platform.pass_key)
-        if not isinstance(earlier, FusionPass):
-            settings[current_platform.pass_key] = FusionPass(earlier)
+    compilation = config.compilation_config
+    earlier = compilation.inductor_compile_config.get(current_platform.pass_key)
+    if compilation.mode != CompilationMode.VLLM_COMPILE or isinstance(earlier, FusionPass):
+        return
+    compilation.inductor_compile_config[current_platform.pass_key] = FusionPass(earlier)
+    # Few tokens get graphs of their own, unless a sum over ranks or over experts stands between product and residual.
+    can_fuse_residual = config.parallel_config.tensor_parallel_size == 1 and not config.model_config.is_moe
+    if can_fuse_residual and max(compilation.compile_ranges_endpoints) > _RESIDUAL_TOKENS:
+        compilation.compile_ranges_endpoints = sorted({*compilation.compile_ranges_endpoints, _RESIDUAL_TOKENS})
 
 
 def _arguments(node: Node) -> dict[str, Any]:

@@ -8,7 +8,8 @@ import transformers
 from support.served_products import LINEAR, Products
 from support.vllm_on_cpu import engine, load, run
 from torch._inductor.pattern_matcher import fwd_only
-from vllm.compilation.passes.inductor_pass import CallableInductorPass
+from vllm.compilation.passes.inductor_pass import CallableInductorPass, pass_context
+from vllm.config.utils import Range
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 
 import fp8mm
@@ -37,19 +38,25 @@ def run_compiled(folder, ids):
     with engine(folder, enforce_eager=False, compilation_config=compilation) as config:
         model = load(config)
         run(config, model, ids[:5], torch.arange(5))
-        with Products() as products:
-            return run(config, model, ids, torch.arange(len(ids))), products.seen
+        with Products() as few:
+            short = run(config, model, ids[:128], torch.arange(128))
+        with Products() as many:
+            return torch.cat([short, run(config, model, ids, torch.arange(len(ids)))]), [few.seen, many.seen]
 
 
 def test_a_compiled_model_is_fused_and_gives_the_float_result(checkpoint, monkeypatch, tmp_path):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
     folder, _ = checkpoint("LLAMA", "fp8-block", mlp_bias=True)
-    ids = torch.arange(3, 200, 13)
+    with engine(folder / "fp8") as config:
+        load(config)  # The first model of a process makes the shared rotary embedding, which changes its cache key.
+    ids = torch.arange(129)
     result, products = run_compiled(folder / "fp8", ids)
     # The last layer's residual meets the final norm, which no linear layer follows.
-    assert products == {"rms_weight": 2, "rms_weight silu": 2, "residual": 3, "": 1}
+    assert products[0] == {"rms_weight": 2, "rms_weight silu": 2, "residual": 3, "": 1}
+    assert products[1] == {"rms_weight": 1, "silu": 2, "": 5}
     floats = transformers.AutoModel.from_pretrained(folder / "floats", dtype=torch.float32)
-    assert error(result, floats(ids[None]).last_hidden_state[0]) < 0.1
+    expected = floats(ids[None]).last_hidden_state[0]
+    assert error(result[:128], expected[:128]) < 0.1 and error(result[128:], expected) < 0.1
     assert GRAPH_SIZES, "the user's own pass must still run"
 
     GRAPH_SIZES.clear()
@@ -119,7 +126,8 @@ def test_a_graph_is_fused_only_where_it_means_the_same(name, input_scale):
         return results if isinstance(results, tuple) else (results,)
 
     module = fwd_only(function, inputs)
-    FusionPass()(module.graph)
+    with pass_context(Range(1, 128)):
+        FusionPass()(module.graph)
     module.graph.lint()
     module.recompile()
     with Products() as products:

@@ -6,9 +6,9 @@ import sys
 
 import torch
 
-# Decoding 1 and 16 sequences replays whole graphs, 128 tokens replay graphs in pieces, and 300 run without graphs.
-GRAPH_SIZES = [1, 16, 128]
-BATCHES = [(1, 16), (16, 8), (1, 300)]
+# Decoding 1 and 16 sequences replays whole graphs, 64 tokens replay graphs in pieces, and more run without graphs.
+GRAPH_SIZES = [1, 16, 64]
+BATCHES = [(1, 16), (16, 4), (1, 100), (1, 300)]
 FORCED_TOKEN, STEPS, VOCABULARY = 7, 4, 256
 
 
@@ -53,8 +53,10 @@ def main(result_file, arguments):
         (model,), products = llm.apply_model(lambda model: model), Products()
         model.register_forward_pre_hook(lambda *_: products.__enter__() and None)
         model.register_forward_hook(lambda *_: products.__exit__(None, None, None))
-        generate(prompts()[-1])
-        result["products"] = dict(products.seen)
+        for batch in prompts()[-2:]:
+            generate(batch)
+            result.setdefault("products", []).append(dict(products.seen))
+            products.seen.clear()
     torch.save(result, result_file)
 
 
