@@ -34,16 +34,16 @@ def compiled(device):
     return torch.compile(fullgraph=True, dynamic=True, backend="inductor" if device == "cuda" else "aot_eager")
 
 
-def by_groups(a, b, bias=None):
-    parts = [slice(*ends) for ends in itertools.pairwise([0, *ENDS])]
+def by_groups(a, b, bias=None, ends=ENDS):
+    parts = [slice(*pair) for pair in itertools.pairwise([0, *ends])]
     bias = torch.zeros((), device=a.device).expand(len(ENDS), b.shape[-1]) if bias is None else bias
     if b.dim() == 3:
-        return torch.cat([*(a[rows] @ b[g] + bias[g] for g, rows in enumerate(parts)), 0 * a[ENDS[-1] :] @ b[0]])
+        return torch.cat([*(a[rows] @ b[g] + bias[g] for g, rows in enumerate(parts)), 0 * a[ends[-1] :] @ b[0]])
     if a.dim() == 2:
         return torch.stack([a[:, part] @ b[part] + bias[g] for g, part in enumerate(parts)])
     bias = bias.expand(len(ENDS), -1)[0]
     return torch.cat(
-        [*(a[g] @ b[:, part] + bias[part] for g, part in enumerate(parts)), 0 * a[0] @ b[:, ENDS[-1] :]], 1
+        [*(a[g] @ b[:, part] + bias[part] for g, part in enumerate(parts)), 0 * a[0] @ b[:, ends[-1] :]], 1
     )
 
 
@@ -242,11 +242,27 @@ def test_moe_takes_no_tokens(device, is_trained):
     assert x.grad.shape == x.shape and not any(each.grad.any() for each in weights if is_trained)
 
 
+def captured(step):
+    """Returns a function that replays the step, and returns its results. Capturing fails if anything waits."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        results = step()
+    torch.cuda.synchronize()
+
+    def replay():
+        graph.replay()
+        return results
+
+    return replay
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("way", ["frozen", "fp8_backward", "trained", "adapted"])
 def test_a_graph_replays_both_passes_of_moe_under_new_routing(way, dtype):
-    """Capturing fails if anything waits for the device."""
     weights = [dense.to(dtype).requires_grad_() if way == "trained" else each for each, dense in experts("cuda")]
     (ids, shares), x = routes("cuda", (60,), 3, 5), torch.randn(60, 144, device="cuda", dtype=dtype)
     wanted = [x.requires_grad_(), shares.requires_grad_(), *weights[: 2 * (way == "trained")]]
@@ -265,14 +281,29 @@ def test_a_graph_replays_both_passes_of_moe_under_new_routing(way, dtype):
         result = run()
         return torch.autograd.grad(result.square().sum(), wanted)
 
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()
-        with torch.cuda.graph(graph, stream=stream):
-            gradients = step()
-        for count in 5, 1, 9:
-            ids.copy_(routes("cuda", (60,), 3, count)[0])
-            graph.replay()
-            assert all(map(torch.equal, gradients, step()))
-    stream.synchronize()
+    replay = captured(step)
+    for count in 5, 1, 9:
+        ids.copy_(routes("cuda", (60,), 3, count)[0])
+        assert all(map(torch.equal, replay(), step()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_fp8", [False, True])
+@pytest.mark.parametrize("axis", GROUPED)
+def test_a_graph_follows_new_offsets_along_each_axis(axis, is_fp8):
+    """Groups grow past whole tiles, shrink and empty, so whatever an earlier replay left behind would show."""
+    shapes = [[700 if size == 45 else size for size in shape] for shape in GROUPED[axis]]
+    (a, b, bias), offsets = leaves([powers("cuda", *shape) for shape in shapes]), torch.tensor(ENDS, device="cuda")
+    slope = powers("cuda", *by_groups(a.detach(), b.detach()).shape)
+    operands = (quantize(a.detach()), quantize(b.detach(), axis=-2)) if is_fp8 else (a, b)
+
+    def passes(result, inputs):
+        return result.detach(), *torch.autograd.grad(result, inputs[2 * is_fp8 :], slope.to(result.dtype))
+
+    options = {"offsets": offsets, "bias": bias, "out_dtype": torch.float32}
+    replay = captured(lambda: passes(grouped_matmul(*operands, **options), (a, b, bias)))
+    for ends in [129, 130, 400, 700], [0, 0, 0, 700], [5, 261, 261, 290], [0, 0, 0, 0], [128, 256, 512, 699], ENDS:
+        offsets.copy_(torch.tensor(ends))
+        doubles = leaves([each.double() for each in (a, b, bias)])
+        for result, expected in zip(replay(), passes(by_groups(*doubles, ends), doubles), strict=True):
+            assert_near(result, expected, EXACT)
