@@ -15,8 +15,8 @@ from fp8mm.torch._ops.functions import linear, matmul, quantize, result_types
 from fp8mm.torch._ops.joined import LINEAR_JOINED, concatenated, view_of_all
 
 MOST_JOINED_ROWS = 64  # Beyond this, copying the results apart costs more than the one product saves.
-# Below this many multiplications, an eager model waits for the host, to which sharing codes adds work.
-LEAST_SHARED_EAGERLY = 1 << 35
+# Below this many multiplications, an eager model may wait for the host, to which sharing codes adds work.
+LEAST_SHARED_EAGERLY = 1 << 36
 
 
 class SharedInput:
