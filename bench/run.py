@@ -36,6 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not arguments.no_warm_up and arguments.sections != ["cpu"]:
         warm_up.run(_warm_up_jobs(arguments.sections))
         seconds["warm-up"] = time.monotonic() - start
+    if arguments.only_warm_up:
+        return 0
     for name in arguments.sections:
         start = time.monotonic()
         passed.append(_run_section(name, arguments.shapes, arguments.out, machine))
@@ -58,7 +60,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     parser.add_argument("--shapes", nargs="+", type=parse, default=[], metavar="MxNxK", help="shapes of your own")
     parser.add_argument("--skip", nargs="+", default=[], metavar="SECTION", help="sections to leave out")
-    parser.add_argument("--no-warm-up", action="store_true", help="do not compile the peers in parallel first")
+    warming = parser.add_mutually_exclusive_group()
+    warming.add_argument("--no-warm-up", action="store_true", help="do not compile the peers in parallel first")
+    warming.add_argument("--only-warm-up", action="store_true", help="compile them for a later run, and time nothing")
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="folder to write (default: %(default)s)")
     parser.add_argument("--commit", help="the commit to record, where git cannot tell")
     arguments = parser.parse_args(argv)

@@ -218,6 +218,13 @@ def test_a_search_that_returns_the_second_best_is_not_timed(bench, tmp_path, mon
     assert all(list(row["wrong"]) == ["fp8mm"] for row in rows if row["kind"] != "ascending")
 
 
+def test_the_warm_up_can_run_alone(bench, tmp_path):
+    started = []
+    bench.warm_up.run = started.extend
+    assert bench.main(["mlp", "odd-n", "--only-warm-up", "--out", str(tmp_path)]) == 0
+    assert (started, list(tmp_path.iterdir())) == (["mlp 0"], [])
+
+
 def test_a_failing_section_loses_no_other(bench, tmp_path, monkeypatch):
     monkeypatch.delattr(fp8mm, "grouped_matmul")
     assert bench.main(["grouped", "odd-n", "--out", str(tmp_path)]) == 1
