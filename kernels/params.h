@@ -61,6 +61,7 @@ typedef struct {
   int k_slices;                          // how many clusters share K, and leave their sums in scratch memory
   int blocks_per_sm;                     // how many blocks its shared memory leaves room for
   int tile_rows;                         // the rows of a in a tile, which may be fewer than the variant's
+  int tile_columns;                      // the same for b, under the skinny schedule
   int cluster_tiles_m, cluster_tiles_n;  // in one group; that of a ragged axis is unused
   int clusters;                          // in the grid
   int band;                              // how many cluster tiles along M are walked together, for reuse in L2
@@ -211,4 +212,4 @@ typedef struct {
 } WalkParams;
 
 // Both compilers must lay these out alike.
-FP8MM_ASSERT(sizeof(OperandParams) == 40 && sizeof(Choice) == 80 && alignof(GemmParams) == 64);
+FP8MM_ASSERT(sizeof(OperandParams) == 40 && sizeof(Choice) == 88 && alignof(GemmParams) == 64);

@@ -62,8 +62,7 @@ def skinny(tile_m: int, tile_n: int, summation: Summation = "promoted") -> Varia
 
 def tall(tile_m: int) -> Variant:
     """M is on the MMA's column side, which goes in steps of 8 where its rows go in steps of 64."""
-    mma_columns = tile_m if tile_m <= 200 else tile_m // 3
-    return Variant("skinny", "overlapped" if tile_m <= 112 else "promoted", tile_m, 128, 2, 1, mma_columns, 1)
+    return Variant("skinny", "overlapped" if tile_m <= 112 else "promoted", tile_m, 128, 2, 1, tile_m, 1)
 
 
 # Each is the fastest on some shapes. A variant that never wins only slows the planner and the build.
@@ -72,7 +71,7 @@ E4M3_VARIANTS = [
     skinny(96, 64),
     skinny(16, 128, "overlapped"),
     skinny(32, 128),
-    *(tall(tile_m) for tile_m in (88, 104, 144, 184, 200, 216)),
+    *(tall(tile_m) for tile_m in (48, 64, 88, 104, 144, 184, 200)),
     cooperative(64, 128, "overlapped"),
     *(cooperative(128, tile_n, "overlapped") for tile_n in (48, 64, 80, 96, 112)),
     *(cooperative(128, tile_n) for tile_n in (128, 144, 160, 176, 192, 208, 224)),
@@ -97,9 +96,10 @@ BLOCKWISE_SHAPES = [
     *(skinny(tile_m, 64, "overlapped") for tile_m in (16, 32, 48, 64)),
     skinny(16, 128, "overlapped"),
     skinny(32, 128),
+    tall(64),
     cooperative(64, 128, "overlapped"),
-    *(cooperative(128, tile_n, "overlapped") for tile_n in (48, 64, 96)),
-    *(cooperative(128, tile_n) for tile_n in (128, 160, 192)),
+    *(cooperative(128, tile_n, "overlapped") for tile_n in (48, 64, 80, 96)),
+    *(cooperative(128, tile_n) for tile_n in (112, 128, 144, 160, 192)),
     cooperative(192, 128),
     cooperative(256, 128),
 ]

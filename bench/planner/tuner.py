@@ -30,7 +30,7 @@ from planner import judging, timings, workloads
 from planner.workloads import Options
 
 # This many of the best-predicted launches are timed, with at most so many of one variant.
-FAVOURITES, FAVOURITES_PER_VARIANT = 16, 3
+FAVOURITES, FAVOURITES_PER_VARIANT = 20, 5
 # Each variant's best launch is timed too, with and without a multicast pair, within these multiples of the best time.
 HOPELESS, HOPELESS_WITHOUT_PAIR = 1.6, 1.3
 # Variants that are asked for by name may be new to the model, so they get more chances, against fewer rivals.

@@ -55,7 +55,7 @@ cdef extern from "params.h":
 
     ctypedef struct Choice:
         int variant, log_cluster_m, log_cluster_n, split_k, k_slices, blocks_per_sm
-        int tile_rows, cluster_tiles_m, cluster_tiles_n, clusters, band
+        int tile_rows, tile_columns, cluster_tiles_m, cluster_tiles_n, clusters, band
         int stages, warp_buffers, warp_buffer_bytes, input_bytes, prefetch_blocks
         unsigned long long b_policy, out_policy
 

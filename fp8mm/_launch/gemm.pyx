@@ -116,7 +116,7 @@ cdef Status encode_operands(GemmParams* params, const GemmProblem* problem) noex
     find_matrices(a, matrix_axes_of(problem, A), &a_matrices)
     find_matrices(b, matrix_axes_of(problem, B), &b_matrices)
     params.a_group_step, params.b_group_step = a_matrices.matrix_stride != 0, b_matrices.matrix_stride != 0
-    cdef int a_box = choice.tile_rows >> choice.log_cluster_n, b_box = variant.tile_n >> choice.log_cluster_m
+    cdef int a_box = choice.tile_rows >> choice.log_cluster_n, b_box = choice.tile_columns >> choice.log_cluster_m
     cdef int b_edge = ceil_div(b_box, 2) if problem.grouping == ALONG_N else b_matrices.rows % b_box
     cdef Status status = encode_operand(&params.b_maps, b, &b_matrices, b_box, b_edge, params.gated)
     if status.code or variant.is_fused:

@@ -34,6 +34,8 @@ class Candidate:
 
     def __str__(self) -> str:
         geometry = [self.choice[field] for field in ("blocks_per_sm", "stages", "k_slices")]
+        if self.choice["tile_columns"] < self.variant["tile_n"]:
+            geometry.append(self.choice["tile_columns"])
         return "/".join([self.variant["name"], "x".join(map(str, self.cluster)), *map(str, geometry)])
 
 

@@ -8,7 +8,7 @@ cdef struct VariantCost:
     double matrices  # This many have any rows.
     double row_tiles  # This many lie down all matrices.
     double a_rows  # A tile really loads this many.
-    double busy8, chain8, power  # These are for one block of K.
+    double mma8, fill_per_row, chain8, power  # These are for one block of K.
     double memory[2]  # The second is for weights that several tiles read.
     double weights  # Reading them once at the peak bandwidth takes this long.
     double streamed_a  # This is the same for a, if it is too large for L2.

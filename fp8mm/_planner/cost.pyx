@@ -86,9 +86,8 @@ cdef inline void cost_mainloop(
     const Variant* variant, double correction, double share, VariantCost* cost
 ) noexcept nogil:
     """A typical tile multiplies this share of its rows."""
-    cdef double mma = share * area_of(variant) * rates.mma_per_area
-    cdef double rows = correction * (cost.a_rows + variant.tile_n), mma8 = eighth_power(correction * mma)
-    cost.busy8 = mma8 + eighth_power(rows * rates.fill_per_row)
+    cost.mma8 = eighth_power(correction * share * area_of(variant) * rates.mma_per_area)
+    cost.fill_per_row = correction * rates.fill_per_row
 
     # A warpgroup waits for each partial sum before it starts the next.
     cdef double partials = max(1.0, share * variant.warp_sum_bytes / (64.0 * variant.mma_columns))
@@ -96,6 +95,10 @@ cdef inline void cost_mainloop(
     cost.chain8 = eighth_power(correction * partials * (wait + rates.chain_per_column * variant.mma_columns))
 
     cost.power = correction * share * rates.power_per_area * area_of(variant)
+
+
+cdef inline double busy8(const VariantCost* cost, int tile_columns) noexcept nogil:
+    return cost.mma8 + eighth_power((cost.a_rows + tile_columns) * cost.fill_per_row)
 
 
 cdef inline void cost_memory(const Hardware* hardware, const GemmShape* shape, VariantCost* cost) noexcept nogil:
@@ -131,11 +134,11 @@ cdef void cost_variant(const Hardware* hardware, const GemmShape* shape, int ind
     )
 
     # The bound spreads the work perfectly, with deep pipelines and clusters that cost nothing.
-    cdef double tiles_per_sm = tiles_m * ceil_div(shape.n, variant.tile_n) / hardware.sm_count
+    cdef double tiles_per_sm = tiles_m * shape.n / variant.tile_n / hardware.sm_count
     cdef double steps8 = eighth_power(tiles_per_sm * ceil_div(shape.k, BLOCK_K))
     cdef double memory8 = eighth_power(min(cost.memory[0], cost.memory[1]))
     cost.least = (
-        eighth_root(steps8 * (cost.busy8 + eighth_power(cost.power)) + memory8)
+        eighth_root(steps8 * (busy8(cost, variant.tile_n) + eighth_power(cost.power)) + memory8)
         + max(1.0, tiles_per_sm) * cost.tile + cost.launch
     )
 
@@ -153,7 +156,6 @@ cdef struct Spread:
 cdef inline Spread spread_of(
     const Hardware* hardware, const GemmShape* shape, const VariantCost* cost, const Choice* choice
 ) noexcept nogil:
-    cdef const Variant* variant = &variants[choice.variant]
     cdef double tiles_m = cost.row_tiles if has_ragged_rows(shape) else choice.cluster_tiles_m * cost.matrices
     cdef double tiles = tiles_m * choice.cluster_tiles_n * choice.k_slices
     cdef double load = tiles / hardware.typical_clusters_at_once[cluster_size(choice)]
@@ -162,7 +164,7 @@ cdef inline Spread spread_of(
         load=load,
         rounds=mean_ceiling(load, load * rates.grouped_unevenness) if has_ragged_rows(shape) else ceil(load),
         k_blocks=most_k_blocks(shape, choice),
-        b_rows=variant.tile_n >> choice.log_cluster_m,
+        b_rows=choice.tile_columns >> choice.log_cluster_m,
         readers=tiles_m / cost.matrices,
         is_uniform=not has_ragged_rows(shape),
     )
@@ -193,7 +195,7 @@ cdef inline double limit_microseconds(
     cdef double a_rows = cost.a_rows * (0.5 if choice.log_cluster_n else 1.0)
     cdef double blocks_per_sm = spread.blocks / hardware.sm_count
     return eighth_root(
-        eighth_power(spread.rounds * spread.k_blocks) * (cost.busy8 + waits8)
+        eighth_power(spread.rounds * spread.k_blocks) * (busy8(cost, choice.tile_columns) + waits8)
         + eighth_power(spread.rounds * tile_latency * (0.5 if choice.blocks_per_sm > 1 else 1))
         + eighth_power(memory * (1 + rates.idle_sms * max(0.0, 1 - blocks_per_sm)))
         + eighth_power(blocks_per_sm * spread.k_blocks) * (
@@ -226,7 +228,7 @@ cdef inline double ramp_microseconds(
             / hardware.memory_bytes_per_us
         )
     if variants[choice.variant].schedule == SKINNY:
-        microseconds += rates.backlog_per_row * filled * variants[choice.variant].tile_n
+        microseconds += rates.backlog_per_row * filled * choice.tile_columns
     return microseconds
 
 

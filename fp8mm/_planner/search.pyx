@@ -176,15 +176,38 @@ cdef inline bint may_split(const GemmShape* shape, const Variant* variant) noexc
     return shape.accumulation != INVARIANT and not is_ragged(shape.grouping) and variant.schedule != PINGPONG
 
 
+cdef inline void set_tile_columns(const GemmShape* shape, Choice* choice, int columns) noexcept nogil:
+    choice.tile_columns, choice.cluster_tiles_n = columns, ceil_div(shape.n, columns << choice.log_cluster_n)
+
+
+cdef void try_narrower(Search* search, Choice choice) noexcept nogil:
+    """A skinny tile may load fewer weights than it has room for, so that the last round too has a tile for each SM."""
+    cdef const GemmShape* shape = search.shape
+    cdef int64_t at_once = search.hardware.typical_clusters_at_once[cluster_size(&choice)]
+    cdef int64_t tiles = most_cluster_tiles(shape, &choice)
+    cdef int64_t across = ceil_div(tiles, at_once) * at_once // (tiles // choice.cluster_tiles_n)
+    cdef int step = (2 * GATE_RUN if shape.gated else SWIZZLE_ROWS) << choice.log_cluster_m
+    cdef int columns = ceil_div(shape.n, across * step << choice.log_cluster_n) * step
+    if choice.tile_columns // 2 <= columns < choice.tile_columns:
+        set_tile_columns(shape, &choice, columns)
+        try_occupancies(search, &choice)
+
+
 cdef void try_splits(Search* search, Choice* choice) noexcept nogil:
     cdef const GemmShape* shape = search.shape
     cdef int k_blocks = ceil_div(shape.k, BLOCK_K), split
     cdef int most = min(MAX_CLUSTER >> (choice.log_cluster_m + choice.log_cluster_n), k_blocks)
+    cdef bint fits
     if not may_split(shape, &variants[choice.variant]):
         most = 1
     for split in range(1, max(1, most) + 1):
         choice.split_k, choice.k_slices = split, 1
-        if search.hardware.clusters_at_once[cluster_size(choice)] == 0 or not try_occupancies(search, choice):
+        if search.hardware.clusters_at_once[cluster_size(choice)] == 0:
+            return
+        fits = try_occupancies(search, choice)
+        if (fits or split == 1) and variants[choice.variant].schedule == SKINNY and shape.grouping != ALONG_N:
+            try_narrower(search, choice[0])
+        if not fits:
             return
         if most_slices(shape) > 1:
             choice.k_slices = min(
@@ -199,7 +222,7 @@ cdef void try_cluster(Search* search, int index, int log_m, int log_n) noexcept 
     cdef Choice choice
     choice.variant, choice.log_cluster_m, choice.log_cluster_n = index, log_m, log_n
     choice.cluster_tiles_m = ceil_div(search.shape.m, cluster_rows(&choice))
-    choice.cluster_tiles_n = ceil_div(search.shape.n, variants[index].tile_n << log_n)
+    set_tile_columns(search.shape, &choice, variants[index].tile_n)
     try_splits(search, &choice)
 
 

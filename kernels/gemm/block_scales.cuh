@@ -135,16 +135,19 @@ class Promotion<Config, true> {
   DEVICE Promotion(Storage<Config>& storage, int tile_warp)
       : ring_(storage.scales),
         slots_(ring_.barriers),
-        down_(kIsFineDown ? Config::first_row(tile_warp) + tile_warp % 4 * SLAB_ROWS + ptx::lane_index() / 4 : 0),
+        down_(kIsFineDown ? Config::first_row(tile_warp) + tile_warp % 4 * SLAB_ROWS + ptx::lane_index() / 4
+                          : 2 * tile_warp),
         across_(kIsFineAcross ? Config::first_column(tile_warp) + ptx::lane_index() % 4 * 2
                               : Config::first_column(tile_warp) / Ring::kSegmentColumns * 2) {
-    static_assert(kIsFineDown || Ring::kSegmentColumns == Config::kTileN);
+    static_assert(kIsFineDown || Config::kTileWarps * Ring::kSegmentColumns == Config::kTileN);
   }
 
   DEVICE void wait_for_run() const { slots_.wait_full(); }
 
-  // The products are pinned, so that they are made while an MMA runs, and not between two.
+  // Call this just after the MMAs. The wait passes at once after a run's first, but keeps the compiler from moving the
+  // loads up, where their latency would hold an MMA back. The pin keeps the products from moving down.
   DEVICE Multipliers read(int in_run, int row_block) const {
+    wait_for_run();
     const auto& block = ring_.runs[slots_.stage()][in_run];
     const float* down = (Config::kSwapped ? block.b : block.a) + down_ + row_block * Config::kRowBlockStride;
     const float* across = (Config::kSwapped ? block.a : block.b) + across_;

@@ -79,6 +79,8 @@ struct Config {
   static constexpr int kStripColumns = kScalesBlocks && TileM + TileN >= 384 ? 64 : 128;
   static constexpr int kPieceColumns = kSwapped ? gcd(kWarpgroupColumns, 32) : 32;
 
+  static DEVICE int tile_columns(const GemmParams& params) { return kSwapped ? params.choice.tile_columns : TileN; }
+
   // Where the warpgroup of the tile's warp `warp` starts.
   static DEVICE int first_row(int warp) { return warp / 4 / WarpgroupsAcross * ptx::kMmaRows; }
   static DEVICE int first_column(int warp) { return warp / 4 % WarpgroupsAcross * kWarpgroupColumns; }

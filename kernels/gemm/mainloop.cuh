@@ -121,7 +121,6 @@ class Mainloop {
     for (int index = 0; index < Partials; ++index) {
       start_partial(partial, index);
       if (kClearsLate && Partials == kPartials && index == 0 && is_first) clear(sums);
-      if (index == 0 && in_run == 0) promotion_.wait_for_run();
       const Multipliers scales = promotion_.read(in_run, index);
       if (index == Partials - 1) {
         if (ends_run) promotion_.warp_release_run();
@@ -186,9 +185,9 @@ class Mainloop {
       const int index = step % kPartials;
       if (index == 0) operands_.wait_full();
       start_partial(partials[step % 2], index);
+      const Multipliers next = promotion_.read(step / kPartials, index);
       if (step > 0) promote<1>(sums, partials[(step - 1) % 2], (step - 1) % kPartials, scales, previous);
-      if (step == 0) promotion_.wait_for_run();
-      scales = promotion_.read(step / kPartials, index);
+      scales = next;
       previous = operands_.empty_barrier();
       if (index == kPartials - 1) advance();
     }

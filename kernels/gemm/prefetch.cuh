@@ -13,7 +13,8 @@ DEVICE void warp_prefetch(const GemmParams& params, const ClusterPlace& place) {
   if (loads_a && ptx::warp_elect()) ptx::tma_prefetch_map(params.a_maps.whole);
   if (params.choice.prefetch_blocks > 0) {
     const Tile tile = Scheduler<Config>(params, place).uniform_tile();
-    ptx::Box box{tile.first_block * BLOCK_K, tile.n + place.m * (Config::kTileN / 2), tile.group * params.b_group_step};
+    ptx::Box box{tile.first_block * BLOCK_K, tile.n + place.m * Config::tile_columns(params) / 2,
+                 tile.group * params.b_group_step};
     ROLLED
     for (int block = 0; block < min(params.choice.prefetch_blocks, tile.k_blocks); ++block, box.column += BLOCK_K) {
       if (!ptx::warp_elect()) continue;

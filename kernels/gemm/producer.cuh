@@ -61,7 +61,7 @@ class Loader {
   template <Shared Operand>
   DEVICE void load_blocks(const Tile& tile, int release_block) {
     constexpr bool kSharesA = Operand == Shared::kA, kSharesB = Operand == Shared::kB;
-    const int a_box = params_.choice.tile_rows >> kSharesA, b_box = Config::kTileN >> kSharesB;
+    const int a_box = params_.choice.tile_rows >> kSharesA, b_box = Config::tile_columns(params_) >> kSharesB;
     const Ragged<Config> ragged(params_);
     const int a_rows = ragged.a_rows(tile.m, tile.row_end, a_box),
               b_rows = ragged.b_rows(tile.n, tile.column_end, b_box);

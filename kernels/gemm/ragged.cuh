@@ -40,7 +40,7 @@ class Ragged {
   }
   DEVICE int b_rows(int first, int column_end, int box_rows) const {
     if (cuts_columns()) return in_boxes(min(column_end - first, Config::kTileN), box_rows);
-    return min(max(params_.n - first, 0), Config::kTileN);
+    return min(max(params_.n - first, 0), Config::tile_columns(params_));
   }
 
  private:

@@ -48,7 +48,7 @@ struct Tile {
 
   int m, n;
   int row_end;     // of the tile, or of its group if that comes first
-  int column_end;  // of the result, or of the group's part of it
+  int column_end;  // of the result, of the group's part of it, or of a skinny tile
   int group;       // params.groups for the rows or columns past the last offset, which are zero
   int first_block;
   int k_blocks;  // kNone once the work is done
@@ -98,10 +98,13 @@ class Scheduler {
 
   DEVICE Tile tile_at(Position position, int group, int row_begin, int row_end, int tile_rows) const {
     const int m = row_begin + ((position.down << params_.choice.log_cluster_m) + place_.m) * tile_rows;
+    const int columns = Config::tile_columns(params_);
+    const int n = ((position.across << params_.choice.log_cluster_n) + place_.n) * columns;
     return {.m = m,
-            .n = static_cast<int>((position.across << params_.choice.log_cluster_n) + place_.n) * Config::kTileN,
+            .n = n,
             .row_end = min(row_end, m + tile_rows),
-            .column_end = params_.result_columns,
+            .column_end =
+                Config::kSwapped ? min(params_.result_columns, (n + columns) >> params_.gated) : params_.result_columns,
             .group = group,
             .first_block = place_.first_block(params_, group),
             .k_blocks = place_.k_blocks(params_, group)};

@@ -29,9 +29,9 @@ template <class Config>
 struct ScaleRing<Config, true> {
   // A slot holds a run's scales, so that they are read in whole sectors, or halves, in either layout.
   static constexpr int kSlots = 4;
-  // A blockwise variant's columns come in segments that never straddle a block. Each segment has two entries, for its
-  // even and its odd runs, which differ when gated.
-  static constexpr int kSegmentColumns = gcd(Config::kSwapped ? Config::kTileN : Config::kMmaColumns, SCALE_BLOCK);
+  // A blockwise variant's columns come in segments whose runs never straddle a block. Each segment has two entries, for
+  // its even and its odd runs, which differ when gated, or in a skinny tile that starts at any run.
+  static constexpr int kSegmentColumns = Config::kSwapped ? SLAB_ROWS : gcd(Config::kMmaColumns, SCALE_BLOCK);
   static constexpr int kBEntries = Config::kScalesColumns ? Config::kTileN : 2 * Config::kTileN / kSegmentColumns;
 
   // The padding puts the blocks of a run in different banks.

@@ -284,6 +284,26 @@ def test_is_exact_with_few_rows_in_groups_and_any_split_of_k(variant):
         product.check(candidate)
 
 
+@pytest.mark.parametrize(
+    "variant", [each for each in every_variant.args[1] if each["schedule"] == "skinny"], ids=lambda each: each["name"]
+)
+def test_is_exact_with_tiles_that_are_narrower_than_the_variant(variant):
+    """They start anywhere in a block of scales, and must leave their neighbours' columns alone."""
+    m, n, fields = variant["tile_m"] + 3, variant["tile_n"] * 42 // 128 * 128, {"k": 400, "integers": True}
+    groups = {"groups": 2, "grouping": "along_m", "offsets": (2, m)}
+    for product in (
+        Product(variant, m, n + 8, **fields),
+        Product(variant, m, n + 3, **fields),
+        Product(variant, m, n, residual_dtype=BFLOAT16, **fields),
+        Product(variant, m, n, options={"gated": True, "activation": "relu"}, **fields),
+        Product(variant, m, n // 2, **fields, **groups),
+    ):
+        narrower = [each for each in product.candidates() if each.choice["tile_columns"] < variant["tile_n"]]
+        assert narrower
+        for candidate in narrower:
+            product.check(candidate)
+
+
 @for_variants(selects=True)
 @pytest.mark.parametrize("hides_from_samples", [False, True])
 def test_selects_the_best_in_every_cluster(variant, hides_from_samples):

@@ -43,7 +43,10 @@ def test_every_candidate_covers_the_problem_and_fits_the_gpu(sm_count):
         for candidate in found:
             variant, choice, (along_m, along_n, split) = candidate.variant, candidate.choice, candidate.cluster
             assert 0 <= choice["cluster_tiles_m"] * along_m * variant["tile_m"] - m < along_m * variant["tile_m"]
-            assert 0 <= choice["cluster_tiles_n"] * along_n * variant["tile_n"] - n < along_n * variant["tile_n"]
+            columns = choice["tile_columns"]
+            assert 0 <= choice["cluster_tiles_n"] * along_n * columns - n < along_n * columns
+            assert columns == variant["tile_n"] or (variant["schedule"] == "skinny" and columns < variant["tile_n"])
+            assert columns % (8 * along_m) == 0
             assert 0 < choice["clusters"] * along_m * along_n * split <= sm_count * choice["blocks_per_sm"]
             tiles_m = choice["cluster_tiles_m"] * along_m
             assert m <= tiles_m * choice["tile_rows"] <= tiles_m * variant["tile_m"]
@@ -184,4 +187,4 @@ def test_every_epilogue_and_kind_of_scale_has_a_launch_with_room_for_a_piece(sca
             assert each.variant["scales"] == scales or (each.variant["scales"], scales) == ("columnwise", "blockwise")
             assert each.variant["schedule"] == "skinny" or each.choice["warp_buffer_bytes"] >= 2048
             assert each.choice["warp_buffer_bytes"] % 1024 == 0
-            assert "gated" not in options or each.variant["tile_n"] // each.cluster[0] % 16 == 0
+            assert "gated" not in options or each.choice["tile_columns"] % (16 * each.cluster[0]) == 0
