@@ -17,13 +17,19 @@ _TOOLKIT_NAMES = (
     "cublas|cudensitymat|cudla|cudnn|cudss|cufft|cupti|curand|cusolver|cusparse|custatevec|cutensor|cutensornet|nccl"
     "|nvblas|nvcomp|nvFatbin|nvgraph|nvimgcodec|nvJitLink|nvjpeg|nvperf|nvPTXCompiler|nvrtc|nvshmem|nvtiff|nvtx|nvvm"
 )
-_RUNTIME_SYMBOL = re.compile(rf"_*(({_TOOLKIT_NAMES}|cuda|npp[a-z]?)[A-Z]|cuFile|NVPW_|nvshmemx?_)")
-# This is how a function of any other of NVIDIA's libraries looks. NanoVG and NVMe have the same first letters.
-_UNKNOWN_NVIDIA_SYMBOL = re.compile(r"_*nv(?!g[A-Z]|me)[a-z\d]*[A-Z]|_+cu[A-Z]")
+_RUNTIME_SYMBOL = re.compile(
+    rf"_*(({_TOOLKIT_NAMES}|cuda|cuOpt|npp[a-z]?|pnccl)[A-Z]|cuFile|NVP[AW]_|nvshmem[ix]?_|__cu_demangle)"
+)
+# This is how a function of any other of NVIDIA's libraries looks, in C or mangled by C++. NanoVG, NVMe, CUPS, curl and
+# some English words have the same first letters.
+_OTHERS_NAMES = "nvg[A-Z]|nvme|cups|curl|cub[eio]|cue[A-Z]|cull|cumul|curr|curs|curv|custom|cut[A-Zo]"
+_UNKNOWN_NVIDIA_SYMBOL = re.compile(
+    rf"(_Z[A-Z]*\d+)?_*(?!{_OTHERS_NAMES})((nv|cu|cvcuda)[a-z\d]*|Nv)[A-Z]|createInfer\w+_INTERNAL"
+)
 # nvcc generates both the uses and the definitions of these, so no library of CUDA's has them.
-_GENERATED_SYMBOL = re.compile(r"__cudaRegisterLinkedBinary|__fatbinwrap_|(_Z\w*?\d)?__device_stub__")
-# The toolkit keeps its stubs beside its libraries, wherever a distribution or conda has put those.
-_TOOLKIT_STUBS = re.compile(r".*(cuda|nvidia).*/stubs|(.*/)?(lib(32|64)?|\w+-linux-gnu)/stubs", re.IGNORECASE)
+_GENERATED_SYMBOL = re.compile(r"__cudaRegisterLinkedBinary|__fatbinwrap_|(_Z\w*?\d)?(__wrapper)?__device_stub_")
+# The toolkit keeps its stubs beside its libraries, wherever a distribution, conda or Nix has put those.
+_TOOLKIT_STUBS = re.compile(r".*(cuda|nvidia).*[/-]stubs(/.*)?|(.*/)?(lib(32|64)?|\w+-linux-gnu)/stubs", re.IGNORECASE)
 # auditwheel appends a hash to the name of each library that it bundles.
 _LIBRARY_SUFFIX = r"(-[0-9a-f]+)*\.so(\..*)?"
 # Only the driver installs these. It also brings libGL, libEGL and libOpenCL, but so do other vendors' packages, and
@@ -38,7 +44,7 @@ _RUNTIME_LIBRARY = re.compile(
 
 
 def symbol_category(name: str) -> Category | None:
-    if _RUNTIME_SYMBOL.match(name):  # This comes first because cuFile* looks like a driver name.
+    if _RUNTIME_SYMBOL.match(name):  # This comes first because cuFile* and cuOpt* look like the driver's names.
         return "runtime"
     return "driver" if _DRIVER_SYMBOL.match(name) else None
 

@@ -221,7 +221,13 @@ def test_runtime_library_and_nvcc_glue_shadow_nothing(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["__cudaRegisterLinkedBinary_1a_ops_cu", "__fatbinwrap_1a_ops_cu", "_Z21__device_stub__Z3addvv"]
+    "name",
+    [
+        "__cudaRegisterLinkedBinary_1a_ops_cu",
+        "__fatbinwrap_1a_ops_cu",
+        "_Z21__device_stub__Z3addvv",
+        "_Z26__wrapper__device_stub_addIfEvRT_",
+    ],
 )
 def test_generated_symbol_fails_unless_a_library_defines_it(tmp_path, name):
     user = plant(tmp_path / "user.so", calling(name))
@@ -234,7 +240,11 @@ def test_generated_symbol_fails_unless_a_library_defines_it(tmp_path, name):
 def test_function_of_any_toolkit_library_fails_strict(tmp_path):
     names = ["__nvJitLinkCreate_12_4", "nvPTXCompilerCreate", "nvjpeg2kDecode", "nvshmem_malloc", "NVPW_InitializeHost"]
     names += ["cutensornetCreate", "custatevecCreate", "nvtxRangePushA", "cublasDGEMM", "nvfutureCreate", "__nvNewOpen"]
-    user = plant(tmp_path / "user.so", calling(*names, "nvgBeginPath", "nvlist_alloc", "customAlloc", "CUBLASX"))
+    names += ["cufutureCreate", "cuOptSolve", "NvSciBufModuleOpen", "NVPA_GetProcAddress", "__cu_demangle"]
+    names += ["createInferRuntime_INTERNAL", "_ZN6nvcomp10LZ4ManagerC1Ev", "_ZN5cudnn7backend4planEv", "_Z6cuInitj"]
+    others = ["nvgBeginPath", "nvlist_alloc", "customAlloc", "CUBLASX", "cupsGetDests", "currentTime", "cuserid"]
+    others += ["_ZN6curlpp4Easy7performEv", "_ZN2at4cuda6streamEv"]
+    user = plant(tmp_path / "user.so", calling(*names, *others))
     assert found(check(user)) == {("runtime", "undefined", name) for name in names}
     assert (check(user).exit_code, check(user, strict=True).exit_code) == (0, 1)
 
@@ -248,7 +258,7 @@ def test_unknown_name_is_the_projects_own_if_one_of_its_libraries_defines_it(tmp
 @pytest.mark.parametrize("tags", ["--enable-new-dtags", "--disable-new-dtags"])
 def test_search_path_into_the_toolkits_stubs_fails_strict(tmp_path, tags):
     stubs = ["/usr/local/cuda-12.4/lib64/stubs/", "/opt/env/targets/x86_64-linux/lib/stubs", "$ORIGIN/../lib/stubs"]
-    stubs += ["/usr/lib/x86_64-linux-gnu/stubs"]
+    stubs += ["/usr/lib/x86_64-linux-gnu/stubs", "/nix/store/a1-cuda_cudart-12.4-stubs/lib"]
     folders = ":".join([*stubs, "$ORIGIN/stubs", "/opt/cuda/stubs/../lib64"])
     user = plant(tmp_path / "user.so", CLEAN, f"-Wl,-rpath,{folders}", f"-Wl,{tags}")
     assert found(check(user)) == {("runtime", "stubs", folder) for folder in stubs}
