@@ -33,7 +33,7 @@ except ModuleNotFoundError as error:
 
 register_with_frameworks()
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "DeviceArray",
