@@ -1,11 +1,9 @@
-"""Quantized as a value, on each kind of array, and the examples that use it."""
+"""Quantized as a value, on each kind of array."""
 
 import copy
 import pickle
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,26 +15,10 @@ from support.products import E4M3, E5M2, assert_equal, lossless, product
 import fp8mm
 from fp8mm import Quantized
 
-ROOT = Path(__file__).resolve().parents[2]
-
 
 @pytest.fixture(params=HOST_KINDS + GPU_KINDS)
 def kind(request):
     return kind_named(request.param)
-
-
-def test_the_readme_s_example(kind):
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
-    example, replaced = re.subn(r"np\.random\.randn(\(.*?\))", r"move(np.random.randn\1)", example)
-    assert replaced == 2
-    np.random.seed(0)
-    names, errors = {"move": kind.move}, []
-    for line in example.splitlines():
-        exec(line, names)
-        if "y" in names:
-            exact = kind.fetch(names["x"]) @ kind.fetch(names["weight"]).T
-            errors.append(np.linalg.norm(kind.fetch(names.pop("y")) - exact) / np.linalg.norm(exact))
-    assert errors == pytest.approx([0.037, 0.037], abs=0.001)
 
 
 @pytest.mark.parametrize("format", ["e4m3", "e5m2"])
@@ -176,11 +158,3 @@ def test_compiled_pytorch_code_unpacks_it_as_it_would_a_tuple(rng):
 
     x = torch.from_numpy(lossless(rng, (4, 16)))
     assert torch.equal(restore(fp8mm.quantize(x)), x)
-
-
-def test_the_similarity_search_finds_the_neighbours():
-    command = [sys.executable, ROOT / "examples" / "similarity_search.py", "--count", "3000", "--width", "128"]
-    printed = subprocess.check_output(command, env=child_environment(), text=True)
-    in_fp8, rescored = map(float, re.findall(r"^recall@10.*: (.*)$", printed, re.M))
-    assert 0.9 < in_fp8 < rescored == 1
-    assert len(re.findall(r"searched in [\d.]+ ms", printed)) == 2

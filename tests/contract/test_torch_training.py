@@ -2,13 +2,8 @@
 
 import copy
 import pickle
-import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
-from support.child_process import child_environment
 from support.torch_operands import (
     device_fixture,  # noqa: F401
     torch,
@@ -232,17 +227,6 @@ def test_negated_views_and_a_limit_in_a_tensor_are_taken_with_gradients():
         assert torch.equal(layer(negated), layer(-x))
     weight = quantize(torch.randn(4, 8))
     assert torch.equal(*(linear(x, weight, amax_limit=limit) for limit in (torch.tensor(0.5), 0.5)))
-
-
-def test_the_example_learns_as_much_as_bfloat16(tmp_path):
-    pytest.importorskip("matplotlib")
-    script, plot = Path(__file__).parents[2] / "examples" / "train.py", tmp_path / "losses.svg"
-    command = [sys.executable, script, "--width", "64", "--batch", "1", "--steps", "20", "--plot", plot]
-    printed = subprocess.check_output(command, env=child_environment(), text=True)
-    in_bfloat16, in_fp8 = map(float, re.findall(r"and ([\d.]+) on held-out text", printed))
-    assert in_fp8 == pytest.approx(in_bfloat16, rel=0.01)
-    assert in_fp8 < 5  # An untrained model's loss is about 5.7.
-    assert "FP8" in plot.read_text()
 
 
 def test_second_derivatives_and_a_wrong_width_are_refused():

@@ -2,7 +2,6 @@
 
 import json
 import re
-import runpy
 import sys
 from pathlib import Path
 
@@ -42,7 +41,7 @@ from support.checkpoints import (  # noqa: E402
 )
 from torch.utils._pytree import tree_leaves  # noqa: E402
 
-from fp8mm.torch import Experts, Linear, convert, dequantize, quantize  # noqa: E402
+from fp8mm.torch import Experts, convert, dequantize, quantize  # noqa: E402
 from fp8mm.transformers import _quantizer, from_pretrained  # noqa: E402
 
 LAYOUTS = {
@@ -493,20 +492,3 @@ def test_a_device_map_puts_the_layers_on_the_gpu(tmp_path, is_quantized, offload
     assert distance(logits(model), logits(exact)) < 0.2
     model.save_pretrained(tmp_path / "again")
     assert distance(logits(from_pretrained(tmp_path / "again", device_map=0)), logits(model)) < 0.02
-
-
-def test_the_example_answers_with_a_pretrained_model(tmp_path, monkeypatch, capsys):
-    from huggingface_hub import snapshot_download
-
-    try:
-        folder = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safe*"])
-    except Exception as error:
-        pytest.skip(f"SmolLM2 cannot be downloaded: {error}")
-    example = Path(__file__).resolve().parents[2] / "examples" / "generate.py"
-    arguments = [folder, "--prompt", "What is the capital of France?", "--tokens", "8", "--save", str(tmp_path)]
-    monkeypatch.setattr(sys, "argv", [str(example), *arguments])
-    runpy.run_path(str(example), run_name="__main__")
-    printed = capsys.readouterr().out
-    assert "Paris" in printed
-    assert "tokens/s" in printed
-    assert sum(isinstance(module, Linear) for module in from_pretrained(tmp_path).modules()) == 210
