@@ -4,6 +4,7 @@ Quantizing an operand counts as the identity, since rounding has no useful slope
 """
 
 from fp8mm._gradients.experts import MOE, Stack, run_experts, run_moe_apart, run_stacks
+from fp8mm._gradients.operands import weight_of
 from fp8mm._gradients.products import DEFAULT_RMS_EPS, LINEAR, MATMUL, activate
 from fp8mm._gradients.protocol import Arguments, Arrays, Rule
 
@@ -20,4 +21,5 @@ __all__ = [
     "run_experts",
     "run_moe_apart",
     "run_stacks",
+    "weight_of",
 ]

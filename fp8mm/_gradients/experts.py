@@ -46,6 +46,8 @@ def run_experts(
             f"x has shape {tuple(x.shape)}, the experts' ids {tuple(expert_ids.shape)} and their weights "
             f"{tuple(shares.shape)}; they must be [..., H], [..., top] and [..., top]."
         )
+    if not str(expert_ids.dtype).endswith(("int32", "int64")):  # A narrower type may not hold the number of experts.
+        raise TypeError(f"The experts' ids have dtype {expert_ids.dtype}; it must be int32 or int64. Cast them.")
     routing = _sort(arrays, expert_ids, count)
     results = experts(arrays.route(as_rows(x), routing.tokens, routing.rows), routing.offsets)
     results = arrays.route(results, routing.rows.reshape(size_of(shares.shape), 1), routing.slots[:, None])
@@ -107,6 +109,16 @@ def run_moe_apart(
     for name, weight in ("gate_up", gate_up), ("down", down):
         if len(getattr(weight, "shape", ())) != 3:
             raise TypeError(f"{name} must be floats or a Quantized, with three axes, when either weight is floats.")
+    count, width, inner = down.shape
+    if tuple(gate_up.shape) != (count, 2 * inner, width):
+        raise ValueError(
+            f"gate_up has shape {tuple(gate_up.shape)} and down {tuple(down.shape)}; they must be [E, 2I, H] and "
+            "[E, H, I]."
+        )
+    if residual is not None and residual.shape != x.shape:
+        raise ValueError(f"residual has shape {tuple(residual.shape)}; it must have the shape of x, {tuple(x.shape)}.")
+    if "float8" in str(options["out_dtype"]):
+        raise TypeError(f"out_dtype is {options['out_dtype']}; it must be bfloat16, float16 or float32.")
     between = partial(activate, arrays, activation, True)
     result = run_stacks(arrays, x, expert_ids, expert_weights, Stack(gate_up), between, Stack(down), **options)
     return result if residual is None else arrays.astype(result + residual, result.dtype)

@@ -216,6 +216,105 @@ def test_moe_trains_floating_weights(device, is_compiled):
     )
 
 
+def rounded(x, axis):
+    """Rounds float64 to e4m3, with a scale for each run along this axis."""
+    scale = x.abs().amax(axis, keepdim=True).clamp(min=1e-30) / 448
+    return (x / scale).to(torch.float8_e4m3fn).double() * scale
+
+
+class RoundedLinear(torch.autograd.Function):
+    """This is the table of docs/training.md in float64. Unless the weight is trained, it is FP8 already."""
+
+    @staticmethod
+    def forward(ctx, x, weight, fp8_backward):
+        ctx.save_for_backward(x, weight)
+        ctx.fp8_backward = fp8_backward
+        return rounded(x, 1) @ rounded(weight, 1).T
+
+    @staticmethod
+    def backward(ctx, slope):
+        x, weight = ctx.saved_tensors
+        if ctx.needs_input_grad[1]:
+            return rounded(slope, 1) @ rounded(weight, 0), rounded(slope, 0).T @ rounded(x, 0), None
+        scale = weight.abs().amax(1)
+        return (rounded(slope * scale, 1) / scale if ctx.fp8_backward else slope) @ weight, None, None
+
+
+def by_rounded_experts(x, ids, shares, *stacks, fp8_backward=False):
+    """Each stack is a weight, and then any two factors of an update."""
+
+    def times(rows, expert, weight, *factors):
+        result = RoundedLinear.apply(rows, weight[expert], fp8_backward)
+        return result + times(times(rows, expert, factors[1]), expert, factors[0]) if factors else result
+
+    total = torch.zeros_like(x)
+    for expert in range(len(stacks[0][0])):
+        tokens, slots = (ids == expert).nonzero().T
+        gate, up = times(x[tokens], expert, *stacks[0]).chunk(2, -1)
+        terms = times(torch.nn.functional.silu(gate) * up, expert, *stacks[1])
+        total = total.index_add(0, tokens, terms * shares[tokens, slots, None])
+    return total
+
+
+@pytest.mark.parametrize("way", ["trained", "fp8_backward", "adapted"])
+def test_experts_round_each_operand_as_the_manual_says(way):
+    """The reference rounds too, so the bound need not allow for FP8's noise, and a scale that is a little off shows.
+
+    A GPU's shorter sums would round some values to their neighbours. It runs the same rules, over exact products above.
+    """
+    torch.manual_seed(0)
+    x, shares = (powers("cpu", 200, size) * torch.rand(200, size).add(1) for size in (144, 2))
+    ids, bound = routes("cpu", (200,), 2, 5)[0], 0.02
+    (gate_up, dense_up), (down, dense_down) = experts("cpu")
+    if way == "trained":
+        inputs = [x, *(each.float() * torch.rand(each.shape).add(1) for each in (dense_up, dense_down))]
+        ours = partial(moe, expert_ids=ids, expert_weights=shares)
+        return check(ours, lambda x, *both: by_rounded_experts(x, ids, shares, *zip(both)), inputs, bound)
+    if way == "fp8_backward":
+        return check(
+            lambda x: moe(x, gate_up, down, ids, shares, fp8_backward=True),
+            lambda x: by_rounded_experts(x, ids, shares, [dense_up], [dense_down], fp8_backward=True),
+            [x],
+            bound,
+        )
+    module = Experts(5, 144, 136)
+    module.gate_up_proj, module.down_proj = dequantize(gate_up), dequantize(down)
+    factors = [torch.randn(5, *shape) / 24 for shape in ((272, 16), (16, 144), (144, 16), (16, 136))]
+    return check(
+        lambda x, *factors: module(x, ids, shares, {"gate_up_proj": [factors[:2]], "down_proj": [factors[2:]]}),
+        lambda x, *factors: by_rounded_experts(x, ids, shares, [dense_up, *factors[:2]], [dense_down, *factors[2:]]),
+        [x, *factors],
+        bound,
+    )
+
+
+@pytest.mark.parametrize("block", BLOCKS, ids=str)
+def test_frozen_experts_have_second_derivatives(device, block):
+    (gate_up, dense_up), (down, dense_down) = experts(device, block)
+    ids, shares = routes(device, (20,), 3, 5)
+
+    def slope_of(function, *weights):
+        return lambda x: torch.autograd.grad(function(x, *weights, ids, shares).sum(), x, create_graph=True)[0]
+
+    inputs = [powers(device, 20, 144)]
+    check(slope_of(moe, gate_up, down), slope_of(by_experts, dense_up, dense_down), inputs, 0.03)
+
+
+def test_moe_refuses_the_same_for_floating_weights(device):
+    gate_up, down = (dense.float() for _, dense in experts(device))
+    (ids, shares), x = routes(device, (4,), 2, 5), powers(device, 4, 144)
+    given = {"x": x, "gate_up": gate_up, "down": down, "expert_ids": ids, "expert_weights": shares}
+    for change, error, message in (
+        ({"down": down[:, :8]}, ValueError, r"must be \[E, 2I, H\] and \[E, H, I\]"),
+        ({"gate_up": gate_up[:, 1:]}, ValueError, r"must be \[E, 2I, H\] and \[E, H, I\]"),
+        ({"residual": x.expand(3, 4, 144)}, ValueError, "it must have the shape of x"),
+        ({"expert_ids": ids.to(torch.int8)}, TypeError, "it must be int32 or int64"),
+        ({"out_dtype": "e4m3"}, TypeError, "it must be bfloat16, float16 or float32"),
+    ):
+        with pytest.raises(error, match=message):
+            moe(**given | change)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_copying_the_halves_of_a_large_gate_changes_nothing(device, dtype, monkeypatch):
     weights, (ids, shares) = [dense.to(dtype) for _, dense in experts(device)], routes(device, (40,), 3, 5)

@@ -29,7 +29,7 @@ def test_tensor_parallel_layers_and_a_replaced_layer_under_distributed_data_para
 
 
 def test_training_under_distributed_data_parallel_and_fsdp2(tmp_path):
-    run_on_two_ranks("check_training", tmp_path)
+    run_on_two_ranks("check_training check_trained_experts", tmp_path)
 
 
 def test_lora_under_distributed_data_parallel_and_a_tensor_parallel_llama(tmp_path):

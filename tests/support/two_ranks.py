@@ -14,7 +14,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import parallelize_module
 
-from fp8mm.torch import Linear, convert, convert_for_training
+from fp8mm.torch import Experts, Linear, convert, convert_for_training
 from fp8mm.torch.parallel import ColwiseParallel, RowwiseParallel
 
 
@@ -59,6 +59,35 @@ def check_training(rank):
         for parameter, first, second in zip(model.parameters(), *parts, strict=True):
             gradient = parameter.grad if kind == "DDP" else parameter.grad.full_tensor()
             torch.testing.assert_close(gradient, (first.float() + second.float()) / 2)
+
+
+class Mixture(nn.Module):
+    """Each rank's tokens leave some of the experts idle."""
+
+    def __init__(self):
+        super().__init__()
+        self.experts = Experts(4, 32, 24, bias=True)
+        self.experts.gate_up_proj, self.experts.down_proj = torch.randn(4, 48, 32) / 8, torch.randn(4, 32, 24) / 8
+
+    def forward(self, x, rank):
+        return self.experts(x, torch.tensor([0, rank + 1]).expand(len(x), 2), x[:, :2].sigmoid())
+
+
+def check_trained_experts(rank):
+    for kind in "DDP", "FSDP2":
+        torch.manual_seed(0)
+        convert_for_training(model := Mixture())
+        x = torch.randn(2, 24, 32)
+        parts = [torch.autograd.grad(model(x[each], each).square().sum(), model.parameters()) for each in range(2)]
+        if kind == "DDP":
+            model = nn.parallel.DistributedDataParallel(model)
+        else:
+            fully_shard(model.experts, mesh=(mesh := init_device_mesh("cpu", (2,))))
+            fully_shard(model, mesh=mesh)
+        model(x[rank], rank).square().sum().backward()
+        for parameter, first, second in zip(model.parameters(), *parts, strict=True):
+            gradient = parameter.grad if kind == "DDP" else parameter.grad.full_tensor()
+            torch.testing.assert_close(gradient, (first + second) / 2)
 
 
 def check_replaced_layer(rank):

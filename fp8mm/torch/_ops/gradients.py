@@ -10,6 +10,7 @@ from torch.nn import functional
 
 import fp8mm
 from fp8mm import _gradients
+from fp8mm._gradients import Arguments, weight_of
 from fp8mm._ops.quantized import Quantized, pack
 from fp8mm.torch._ops import functions
 from fp8mm.torch._ops.dispatch import Operator, data_of, needs_operator
@@ -54,6 +55,19 @@ _TIMES_DEQUANTIZED = Operator(
     _times_dequantized,
     lambda a, b, **_others: a.new_empty(a.shape[0], b.shape[2]),
 )
+
+
+def _keep_all_but_a(arguments: Arguments, _wanted: Any, run: Callable[[], Tensor]) -> tuple[Tensor, Arguments]:
+    return run(), {name: value for name, value in arguments.items() if name != "a"}
+
+
+def _times_transpose(kept: Arguments, _wanted: Any, gradient: Tensor) -> Arguments:
+    """This serves second derivatives. `b` is frozen, or its product would have run in FP8."""
+    weight = weight_of(kept["b"], kept["scale_b"], kept.get("b_block"))
+    return {"a": ARRAYS.times_dequantized(gradient, weight.mT, kept["offsets"])}
+
+
+_TIMES_DEQUANTIZED.forward, _TIMES_DEQUANTIZED.backward = _keep_all_but_a, _times_transpose
 
 
 class _Route(torch.autograd.Function):
