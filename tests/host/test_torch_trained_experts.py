@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 
@@ -230,10 +231,46 @@ def test_experts_train_under_autocast_and_checkpointing(way):
 
 def test_fp8_layers_that_stay_frozen_are_reported():
     convert(model := shrunk_model("mixtral"), scope="all")
-    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
-    hooked = model.get_submodule("base_model.model.model.layers.0.self_attn.k_proj")
-    hooked.forward = hooked.forward  # This is how accelerate adds its hooks.
+    wrapped = model.get_submodule("model.layers.0.self_attn.k_proj")
+    wrapped.forward = partial(wrapped.forward)
     skipped = convert_for_training(model, skip="experts").skipped
     frozen = {name for name, each in model.named_modules() if isinstance(each, Linear | Experts)}
-    assert {name.rpartition(".")[2] for name in frozen} == {"base_layer", "experts", "k_proj"}
+    assert {name.rpartition(".")[2] for name in frozen} == {"experts", "k_proj"}
     assert frozen == {name for name, reason in skipped.items() if "stays frozen in FP8" in reason}
+
+
+def test_nothing_thaws_beside_an_adapter_since_peft_would_not_save_it():
+    convert(model := shrunk_model("mixtral"), scope="all")
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+    skipped = convert_for_training(model).skipped
+    assert all(each.requires_grad == ("lora_" in name) for name, each in model.named_parameters())
+    assert "has an adapter" in skipped["base_model.model.model.layers.0.self_attn.k_proj"]
+
+
+@pytest.mark.parametrize("state", ["hooked", "unhooked", "hooked floats"])
+@pytest.mark.parametrize("model_type", ["mixtral", "gpt2"])
+def test_layers_train_under_accelerate_s_hooks(model_type, state):
+    hooks = pytest.importorskip("accelerate.hooks")
+    model, calls = shrunk_model(model_type), []
+    if state != "hooked floats":
+        convert(model, scope="all")
+    report = convert_for_training(plain := copy.deepcopy(model))
+    for module in (layers := [each for each in model.modules() if each._parameters or each._buffers]):
+        hooks.add_hook_to_module(module, hook := hooks.AlignDevicesHook("cpu"))
+        hook.post_forward = lambda module, output: calls.append(module) or output
+    if state == "unhooked":  # This leaves the bound forward of the old class behind.
+        hooks.remove_hook_from_module(model, recurse=True)
+    assert convert_for_training(model) == report
+    ids = torch.randint(3, 200, (2, 16))
+    gradients = [torch.autograd.grad(each(ids, labels=ids).loss, [*each.parameters()]) for each in (model, plain)]
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
+    assert set(calls) == (set() if state == "unhooked" else {*layers} & {*model.modules()}) and layers
+
+
+def test_an_offloaded_fp8_model_is_refused_before_anything_changes():
+    accelerate = pytest.importorskip("accelerate")
+    convert(model := nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16)))
+    accelerate.cpu_offload(model[1], "cpu")
+    with pytest.raises(ValueError, match="accelerate offloads 1, and offloaded weights cannot train"):
+        convert_for_training(model)
+    assert [type(each) for each in model] == [Linear, Linear]

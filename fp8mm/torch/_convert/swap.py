@@ -18,7 +18,7 @@ from fp8mm.torch._layers.frozen import FrozenModule, parse_block
 from fp8mm.torch._layers.left_in_float import accept_codes
 from fp8mm.torch._layers.linear import Linear
 from fp8mm.torch._layers.training import TrainingExperts, TrainingLinear
-from fp8mm.torch._libraries.adapters import reasons_from_adapters
+from fp8mm.torch._libraries.adapters import adopt_all, reasons_from_adapters
 
 _Predicate: TypeAlias = Callable[[str, nn.Module], bool]
 _HEAD = "lm_head"
@@ -113,6 +113,7 @@ def finish(model: nn.Module, scope: str) -> None:
     """Call this once the FP8 layers are in place."""
     if scope == "all":
         fuse(model)
+        adopt_all(model)
     if any(isinstance(module, FrozenModule) for module in model.modules()):
         for names in _names_by_layer(model):
             accept_codes(model.get_submodule(names[0]))
@@ -232,4 +233,6 @@ def _quantize_experts(module: nn.Module, **options: Any) -> Experts:
             bias = module.get_parameter(f"{name}_bias").detach()
             experts.register_parameter(f"{name}_bias", nn.Parameter(bias, requires_grad=False))
     experts._was_transposed = form.is_transposed
+    experts._float_order = tuple(name for name in module._parameters if name in (*weights, *experts._parameters))
+    experts.is_transposed = bool(getattr(module, "is_transposed", False)) != form.is_transposed
     return experts.train(module.training)

@@ -1,6 +1,7 @@
 """Makes a model's layers train in FP8, whether they hold floats or were frozen in FP8."""
 
 from collections.abc import Callable, Iterable
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -15,8 +16,6 @@ from fp8mm.torch._layers.linear import Linear
 from fp8mm.torch._layers.training import TrainingExperts, TrainingLinear, thaw_experts, train_experts
 from fp8mm.torch._libraries.adapters import wrapped_by
 
-_REPLACED = "its forward has been replaced"
-
 
 def convert_for_training(
     model: nn.Module, skip: str | Iterable[str] | Callable[[str, nn.Module], bool] = ("lm_head",)
@@ -24,50 +23,69 @@ def convert_for_training(
     """Makes each `nn.Linear` of `model` a `TrainingLinear`, and its experts `TrainingExperts`, in place.
 
     Only a float layer's class changes, so its parameters, their names and ties, its hooks and any optimizer stay valid.
-    An FP8 layer gets new float parameters, unless an adapter wraps it. `skip` is as in `convert`.
+    An FP8 layer gets new float parameters, unless the model has an adapter. `skip` is as in `convert`.
     """
     swap.check_model_and_skip(model, skip, "fp8mm.torch.TrainingLinear")
-    by_place, adapted = swap.reasons_to_stay(model), {id(wrapped_by(module)) for module in model.modules()}
-    converted, skipped = [], {}
+    # peft saves only the adapter, so whatever else trained would be lost.
+    has_adapter = any(wrapped_by(module) is not None for module in model.modules())
+    if not has_adapter and any(isinstance(module, FrozenModule) for module in model.modules()):
+        _refuse_offloading(model)
+    by_place, converted, skipped = swap.reasons_to_stay(model), [], {}
     for names, is_skipped in swap.layers_and_skips(model, skip):
         layer = model.get_submodule(names[0])
         reason = "skip names it" if is_skipped else by_place.get(id(layer))
+        holders = _holders_of_forward(layer)
+        obstacle = "its forward has been replaced" if holders is None else None
         if isinstance(layer, FrozenModule):
-            # Experts have no float class to go back to.
-            why = "an adapter wraps it" if id(layer) in adapted else _reason_not_to_thaw(layer)
-            if why := why or (reason if isinstance(layer, Experts) else None):
-                reason = f"{why}, so it stays frozen in FP8"
+            obstacle = "the model has an adapter" if has_adapter else obstacle or _reason_not_to_thaw(layer, reason)
+            if obstacle:
+                reason = f"{obstacle}, so it stays frozen in FP8"
             else:
-                swap.install(model, names, layer := _thawed(layer))
-                accept_codes(layer)
-        if reason := reason or _change_class(layer):
+                _thaw(layer)
+        if reason := reason or obstacle or _change_class(layer):
             skipped.update(dict.fromkeys(names, reason))
         else:
             converted.extend(names)
+        for name in holders or ():
+            vars(layer)[name] = MethodType(type(layer).forward, layer)
     return Conversion(converted, skipped)
 
 
-def _reason_not_to_thaw(layer: nn.Module) -> str | None:
-    if type(layer) not in (Linear, Experts):
-        return f"it is a {type(layer).__name__}"
-    return _REPLACED if "forward" in vars(layer) else None
+def _holders_of_forward(layer: nn.Module) -> list[str] | None:
+    """Names any attribute in which accelerate keeps the forward of the layer's class. None means another forward."""
+    names = [name for name in ("_old_forward", "forward") if name in vars(layer)][:1]
+    return names if all(vars(layer)[name] == MethodType(type(layer).forward, layer) for name in names) else None
 
 
-def _thawed(layer: Any) -> nn.Module:
-    """Returns the float layer that this one stands for, which is the same object unless it was a Conv1D."""
+def _reason_not_to_thaw(layer: nn.Module, reason_to_skip: str | None) -> str | None:
+    if type(layer) is Experts:  # These have no float class to go back to.
+        return reason_to_skip
+    return None if type(layer) is Linear else f"it is a {type(layer).__name__}"
+
+
+def _refuse_offloading(model: nn.Module) -> None:
+    """accelerate reads an offloaded weight anew for every call, so it would take codes for floats, and lose steps."""
+    for name, module in model.named_modules():
+        hook = vars(module).get("_hf_hook")
+        if any(getattr(each, "offload", False) for each in getattr(hook, "hooks", [hook])):
+            raise ValueError(
+                f"accelerate offloads {name or 'the model'}, and offloaded weights cannot train. Load the model with a "
+                "device_map that keeps all of it on the devices that compute."
+            )
+
+
+def _thaw(layer: Any) -> None:
+    """Changes an FP8 layer in place into the float layer that it stands for."""
     if isinstance(layer, Experts):
         thaw_experts(layer)
-        return layer
-    weight = layer.weight.clone()
-    if layer._was_transposed:
-        from transformers.pytorch_utils import Conv1D
+    else:
+        weight, was_conv1d = layer.weight.clone(), vars(layer).pop("_was_transposed", False)
+        layer.weight = nn.Parameter(weight.T.contiguous() if was_conv1d else weight)
+        if was_conv1d:
+            from transformers.pytorch_utils import Conv1D
 
-        layer._leave_group()
-        bias, layer = layer.bias, Conv1D(0, 0).train(layer.training)
-        (layer.nf, layer.nx), layer.bias, weight = weight.shape, bias, weight.T.contiguous()
-    layer.weight = nn.Parameter(weight)
-    result: nn.Module = layer.requires_grad_()
-    return result
+            layer.__class__, (layer.nf, layer.nx) = Conv1D, weight.shape
+    accept_codes(layer.requires_grad_())
 
 
 def _change_class(layer: nn.Module) -> str | None:
@@ -75,8 +93,6 @@ def _change_class(layer: nn.Module) -> str | None:
     kind = type(layer).__name__
     if isinstance(layer, TrainingExperts):
         return None
-    if "forward" in vars(layer):
-        return _REPLACED
     if may_be_experts(layer):
         if (form := experts_form(layer)) is None:
             return f"it is a {kind}, which computes something else than Experts"

@@ -35,6 +35,8 @@ class Experts(FrozenModule):
     """
 
     fp8_backward = False  # A module that an earlier release pickled has no value of its own.
+    # peft lays out an adapter by this. It is true if the float module's own was wrong, so that its adapters still fit.
+    is_transposed = False
 
     def __init__(
         self,
@@ -90,8 +92,10 @@ class Experts(FrozenModule):
             options["fp8_backward"] = True
         if self._fits_moe and not updates:
             return moe(hidden_states, first, second, top_k_index, top_k_weights, activation=self.activation, **options)
+        if updates and any(name not in self.weight_names for name in updates):
+            raise ValueError(f"updates has the keys {list(updates)}; each must be one of {self.weight_names}.")
         stacks = [
-            Stack(weight, self._parameters[f"{name}_bias"], updates.get(name, ()) if updates else ())
+            Stack(weight, getattr(self, f"{name}_bias"), updates.get(name, ()) if updates else ())
             for name, weight in zip(self.weight_names, (first, second), strict=True)
         ]
         return run_mlps(hidden_states, top_k_index, top_k_weights, stacks, self.activation, self.gated, **options)

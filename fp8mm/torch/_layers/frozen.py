@@ -24,6 +24,7 @@ class FrozenModule(nn.Module):
     block: tuple[int, int] | None = None
     _float_dtype = torch.float32
     _was_transposed = False  # The float module had its weights as [K, N], and so do its state dicts.
+    _float_order: tuple[str, ...] = ()  # The order of its parameters decides the names in an adapter's file.
     _awaited: tuple[str, ...] = ()  # These buffers' partners were loaded without them.
 
     def __new__(cls, *_arguments: Any, **_options: Any) -> Self:
@@ -40,6 +41,10 @@ class FrozenModule(nn.Module):
     def _add_weight(self, name: str, shape: Sequence[int], device: torch.device | str | None) -> None:
         self._buffers[name] = zero_weight(shape, device)
         self._buffers[f"{name}_scale"] = torch.ones(grid_shape(shape, self.block), dtype=torch.float32, device=device)
+
+    def _list_as_parameters(self, weights: dict[str, Any]) -> None:
+        self._parameters.update(weights)
+        self._parameters.update({name: self._parameters.pop(name) for name in self._float_order})
 
     def _codes_and_scale(self, name: str) -> tuple[Any, Any]:
         """Offloaders and functional_call write to the buffers directly, in the type that the attribute has."""

@@ -72,9 +72,9 @@ def thaw_experts(experts: Experts) -> None:
     for name in experts.weight_names:
         floats = getattr(experts, name).clone()
         weights[name] = nn.Parameter(floats.mT.contiguous() if is_transposed else floats)
-    biases = {name: each for name, each in experts._parameters.items() if name not in weights and each is not None}
-    # peft reads is_transposed.
-    members = {"_form": (experts.weight_names[0], is_transposed, experts.activation), "is_transposed": is_transposed}
-    vars(experts).update(members, _parameters=weights | biases, _buffers={})
+    experts._list_as_parameters(weights)
+    form = experts.weight_names[0], is_transposed, experts.activation
+    vars(experts).update(_form=form, _buffers={})
+    experts.is_transposed = experts.is_transposed != is_transposed  # peft finds what the float module had.
     experts.__class__ = TrainingExperts  # type: ignore[assignment]
     experts.requires_grad_()

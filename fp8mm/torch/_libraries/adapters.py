@@ -21,6 +21,8 @@ def reasons_from_adapters(model: nn.Module) -> dict[int, str]:
     for wrapper in filter(_is_adapter, model.modules()):
         base = wrapped_by(wrapper)
         reasons |= {id(each): "it belongs to an adapter" for each in wrapper.modules() if each is not base}
+        if _targets_weight(wrapper) and not isinstance(base, nn.Linear):
+            reasons[id(base)] = "an adapter's target_parameters reads its weight as [K, N]"
     return reasons
 
 
@@ -34,6 +36,33 @@ def _is_adapter(module: nn.Module) -> bool:
     return hasattr(type(module), "adapter_layer_names")
 
 
+def _targets_weight(wrapper: nn.Module) -> bool:
+    return vars(wrapper).get("parameter_name") == "weight"
+
+
+def adopt(wrapper: Any, base: nn.Module) -> None:
+    """Prepares one of peft's wrappers if it adapts an FP8 weight. `base` is the layer, or another wrapper of it."""
+    layer = wrapped_by(base) if _is_adapter(base) else base
+    if not isinstance(layer, FrozenModule) or _name_of(wrapper) not in layer.weight_names:
+        return
+    if _targets_weight(wrapper) and layer._was_transposed:
+        raise ValueError(
+            "target_parameters names the weight of a Conv1D, which conversion has transposed. Name the layer in "
+            "target_modules instead, or add the adapter before converting."
+        )
+    wrapper.merge, wrapper.unmerge = partial(merge, wrapper), partial(unmerge, wrapper)
+    wrapper.fan_in_fan_out = False  # A Conv1D's weight is transposed by conversion.
+    if isinstance(layer, Experts):  # peft noted the layout of the float experts, and has no public way to change it.
+        wrapper._did_swap_in_out_features = not layer.is_transposed
+
+
+def adopt_all(model: nn.Module) -> None:
+    """A wrapper around another one is not told when the layer inside both is converted."""
+    for wrapper in filter(_is_adapter, model.modules()):
+        if (base := wrapped_by(wrapper)) is not None:
+            adopt(wrapper, base)
+
+
 def on_registration(parent: Any, name: str, child: nn.Module) -> None:
     if name == "modules_to_save" and _is_adapter(parent):
         if any(isinstance(each, FrozenModule) for each in parent.modules()):
@@ -45,9 +74,8 @@ def on_registration(parent: Any, name: str, child: nn.Module) -> None:
                 layer.weight = nn.Parameter(layer.weight.clone(), requires_grad=False)  # type: ignore[misc]
             elif isinstance(layer, Experts):
                 thaw_experts(layer)
-    elif name == _BASE and isinstance(child, Linear) and _is_adapter(parent):
-        parent.merge, parent.unmerge = partial(merge, parent), partial(unmerge, parent)
-        parent.fan_in_fan_out = False  # A Conv1D's weight is transposed by conversion.
+    elif name == _BASE and _is_adapter(parent):
+        adopt(parent, child)
 
 
 def merge(wrapper: Any, *arguments: Any, **options: Any) -> None:

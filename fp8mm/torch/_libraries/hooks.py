@@ -19,8 +19,6 @@ _METHODS = (
     ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained", pretrained.save_pretrained),
     ("peft.tuners.tuners_utils", "BaseTuner", "inject_adapter", parameter_adapters.inject_adapter),
     ("peft.tuners.lora.layer", "ParamWrapper", "forward", parameter_adapters.forward),
-    ("peft.tuners.lora.layer", "ParamWrapper", "merge", parameter_adapters.merge),
-    ("peft.tuners.lora.layer", "ParamWrapper", "unmerge", parameter_adapters.unmerge),
     ("diffusers.models.modeling_utils", "ModelMixin", "save_pretrained", pretrained.save_as_floats),
     ("huggingface_hub.hub_mixin", "ModelHubMixin", "save_pretrained", pretrained.save_as_floats),
     ("sentence_transformers", "SentenceTransformer", "save", pretrained.save_as_floats),
