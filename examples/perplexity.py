@@ -40,7 +40,7 @@ def main() -> None:
     if arguments.window < 2 or arguments.windows < 1:
         parser.error("--window must be at least 2, and --windows at least 1")
 
-    text = arguments.text.read_text(encoding="utf-8") if arguments.text else language_reference()
+    text = arguments.text.read_text(encoding="utf-8-sig") if arguments.text else language_reference()
     tokens = AutoTokenizer.from_pretrained(arguments.model)(text, return_tensors="pt", verbose=False).input_ids[0]
     if len(tokens) < arguments.window:
         parser.error(f"the text has {len(tokens)} tokens, fewer than one window; pass a smaller --window")

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import pickle
+import re
 import subprocess
 import sys
 import sysconfig
@@ -162,7 +163,8 @@ def outside_extension(tmp_path_factory):
     shipped.mkdir(parents=True)
     for name in "__init__.py", "driver.pxd":
         (shipped / name).write_bytes(Path(fp8mm.__file__).with_name(name).read_bytes())
-    (folder / "outside.pyx").write_text(OUTSIDE_EXTENSION)
+    manual = (Path(__file__).parents[2] / "docs" / "driver.md").read_text()
+    (folder / "outside.pyx").write_text(OUTSIDE_EXTENSION + re.search(r"```cython\n(.*?)```", manual, re.S)[1])
     subprocess.run([sys.executable, "-m", "cython", "-3", "-I", "include", "outside.pyx"], cwd=folder, check=True)
     return compile_shared_library(folder / "outside.c", folder / "outside.so", f"-I{sysconfig.get_path('include')}")
 
@@ -180,6 +182,8 @@ def test_an_outside_extension_reaches_the_driver(outside_extension):
     assert outside.driver_version() == 13000
     StandIn().make_current(0)
     assert decode_tensor_map(outside.describe(0x7000, 1000))[:6] == (0, 0x7000, (1000,), (), (64,), (1,))
+    assert outside.signal(0, StandIn().allocate(4), 1) == 0
+    assert StandIn().calls()["cuStreamWriteValue32"] == 1
     with pytest.raises(ValueError, match=r"shape\[0\] is 0"):
         outside.describe(0x7000, 0)
     with pytest.raises(ValueError, match="aligned to 64"):
