@@ -52,8 +52,10 @@ def from_pretrained(
     hub = {name: kwargs.pop(name) for name in _HUB_ARGUMENTS if name in kwargs}
     # A folder with a peft adapter names the model that it belongs to.
     base = maybe_load_adapters(name_or_folder, dict(hub), **kwargs.get("adapter_kwargs") or {})[1]
+    # The class of a part, such as CLIP's text model, keeps only that part of config.json.
+    whole = {} if kwargs.get("config") else PreTrainedConfig.get_config_dict(base, **hub)[0]
     config, kwargs = _read_config(base, model_class, hub, kwargs)
-    format, widened = _take_format(base, config, hub), vars(config).pop(WIDENED_KEY, {})
+    format, widened = _take_format(base, config, whole, hub), vars(config).pop(WIDENED_KEY, {})
     if format is None and block is not None:
         widened = {}
     if skip is None:
@@ -89,13 +91,15 @@ def _read_config(
     return config, {name: value for name, value in kwargs.items() if name in unused} | dtypes | code
 
 
-def _take_format(name_or_folder: str | os.PathLike[str], config: Any, hub: dict[str, Any]) -> Format | None:
+def _take_format(
+    folder: str | os.PathLike[str], config: Any, whole: dict[str, Any], hub: dict[str, Any]
+) -> Format | None:
     """Removes the checkpoint's quantization_config, by which transformers would choose its own quantizer."""
     found = [vars(each).pop("quantization_config", None) for each in (config, config.get_text_config(decoder=True))]
-    if settings := found[0] or found[1]:
+    if settings := found[0] or found[1] or whole.get("quantization_config") or whole.get("compression_config"):
         return read_format(settings if isinstance(settings, dict) else settings.to_dict())
     try:
-        settings = json.loads(Path(cached_file(name_or_folder, "hf_quant_config.json", **hub)).read_bytes())
+        settings = json.loads(Path(cached_file(folder, "hf_quant_config.json", **hub)).read_bytes())
     except OSError:  # Only ModelOpt writes this file. FP8 weights that nothing describes are refused later.
         return None
     except json.JSONDecodeError as error:

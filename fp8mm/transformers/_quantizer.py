@@ -18,7 +18,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from fp8mm.torch import Linear, quantize
 from fp8mm.torch._convert.swap import choose, finish, install, replacement
 from fp8mm.torch._formats.configurations import Description, Format
-from fp8mm.torch._formats.scales import AMAX_LIMIT_KEY, ROWS, Grid, exact_block, read_grid
+from fp8mm.torch._formats.scales import AMAX_LIMIT_KEY, PASSED_OVER, ROWS, Grid, exact_block, read_grid
 from fp8mm.torch._layers.frozen import FrozenModule, parse_block, zero_weight
 from fp8mm.torch._layers.weight import E4M3
 from fp8mm.torch._libraries.pretrained import CACHE_SCALES
@@ -189,7 +189,9 @@ class Loader(HfQuantizer):  # type: ignore[misc]
         self.remove_quantization_config(model)  # The model is now like any other that convert was given.
         vars(model).pop("_weight_conversions", None)  # save_pretrained would reverse the added converters too.
         settings = options.format.settings if options.format else {}
-        vars(model.base_model)[CACHE_SCALES] = self._checkpoint.cache_scales, settings.get("kv_cache_scheme")
+        # Other formats' schemes would make the loaders of compressed-tensors look for scales under other names.
+        scheme = settings.get("kv_cache_scheme") if settings.get("quant_method") == "compressed-tensors" else None
+        vars(model.base_model)[CACHE_SCALES] = self._checkpoint.cache_scales, scheme
         if "quant_method" in settings:
             model.config.quantization_config = Description(settings)
 
@@ -210,7 +212,7 @@ class _Ignoring(WeightRenaming):  # type: ignore[misc]
         self._keys = keys
 
     def rename_source_key(self, key: str) -> tuple[str, str | None]:
-        return (_IGNORED_KEY, _IGNORED_KEY) if key in self._keys else (key, None)
+        return (_IGNORED_KEY, _IGNORED_KEY) if key.removesuffix(PASSED_OVER) in self._keys else (key, None)
 
 
 class _Place(ConversionOps):  # type: ignore[misc]

@@ -13,9 +13,9 @@ pytest.importorskip("compressed_tensors")
 from safetensors.torch import load_file  # noqa: E402
 from support.architectures import error_of, logits_of, shrunk_model  # noqa: E402
 from support.checkpoints import (  # noqa: E402
-    FBGEMM,
     ROWS,
     TOKENS,
+    compressed,
     distance,
     edit,
     float_weights,
@@ -159,7 +159,7 @@ def test_the_configuration_describes_every_stored_matrix(tmp_path, model_type, s
 def test_the_scales_of_an_attention_cache_are_saved_again(tmp_path):
     scheme = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True, "dynamic": False}
     scales = {f"model.layers.0.self_attn.{name}_scale": torch.rand(1) for name in "kv"}
-    write_fp8(small_model("llama"), tmp_path, FBGEMM | {"kv_cache_scheme": scheme}, ROWS, plain)
+    write_fp8(small_model("llama"), tmp_path, compressed() | {"kv_cache_scheme": scheme}, ROWS, plain)
     edit(tmp_path, lambda tensors: tensors.update(scales))
     from_pretrained(tmp_path).half().save_pretrained(tmp_path)
     stored = load_file(tmp_path / "model.safetensors")
@@ -349,3 +349,13 @@ def test_a_head_that_was_untied_beside_other_ties_is_saved_as_floats(tmp_path):
     for again in theirs, loaded:
         assert torch.equal(again.decoder.embed_tokens.weight, model.shared.weight)
         assert error_of(logits_of(again), logits_of(model)) < 0.08
+
+
+@pytest.mark.parametrize("through_transformers", [False, True])
+def test_an_adapter_of_an_fp8_head_loads_onto_the_float_model(tmp_path, through_transformers):
+    peft = pytest.importorskip("peft")
+    convert(model := small_model("llama"), ())
+    settings = peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
+    model = model.add_adapter(settings) or model if through_transformers else peft.get_peft_model(model, settings)
+    model.save_pretrained(tmp_path)
+    assert distance(logits(peft.PeftModel.from_pretrained(small_model("llama"), tmp_path)), logits(model)) < 0.1

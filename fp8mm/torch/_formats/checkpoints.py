@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from fp8mm.torch._formats import scales
-from fp8mm.torch._formats.scales import AMAX_LIMIT_KEY as AMAX_LIMIT_KEY
-from fp8mm.torch._formats.scales import ROWS, WHOLE, Block, Grid
-from fp8mm.torch._formats.scales import CheckpointError as CheckpointError
+from fp8mm.torch._formats.scales import AMAX_LIMIT_KEY, ROWS, WHOLE, Block, CheckpointError, Grid
 from fp8mm.torch._ops.operators import WEIGHT_BLOCKS
 
 BLOCK_SCALE_KEY = "weight_scale_inv"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
@@ -16,8 +16,6 @@ Scheme: TypeAlias = tuple[tuple[int, int] | None, bool]
 
 # Under this key, a model's configuration lists the FP8 layers that were saved as floats, each with its options.
 WIDENED_KEY = "fp8mm_layers"
-# The key of such a layer's scale has this and numbers, since transformers would rewrite any part of a layer's name.
-EXTRA_PREFIX = "fp8mm_"
 _UNQUANTIZED = "Load the unquantized checkpoint instead, which is quantized on the way."
 _MODELOPT: dict[str, Block] = {
     "FP8": WHOLE,
@@ -32,30 +30,38 @@ class Description(dict[str, Any]):
     """A quantization_config that fp8mm put into a model's configuration, and so may take back."""
 
 
+class Group(NamedTuple):
+    """A way to scale layers. Those that compressed-tensors' `targets` match have no other."""
+
+    block: Block
+    is_static: bool = False
+    targets: Sequence[str] = ()
+
+
 @dataclass(frozen=True)
 class Format:
     """What the tensors of an FP8 checkpoint do not say about themselves. They do show which layers are quantized."""
 
     method: str
     settings: dict[str, Any]
-    # Each kind of block comes with compressed-tensors' patterns for the layers that have it.
-    groups: list[tuple[Block, list[str]]]
+    groups: list[Group]
     amax_limit: float | None
 
-    def read_grid(self, key: str, scale: Tensor, shape: Sequence[int], names: list[str], is_transposed: bool) -> Grid:
-        """Reads the scale of a weight whose layer has these names. One that `is_transposed` is stored as [K, N]."""
-        named = [block for block, targets in self.groups if any(_matches(*pair) for pair in product(targets, names))]
-        blocks = named or [block for block, _ in self.groups] or [WHOLE]
+    def groups_of(self, weights: Sequence[str]) -> list[Group]:
+        """Returns the groups that a layer may be in, given the names of its weights."""
+        names = [each.removesuffix(".weight") for each in weights]
+        named = [group for group in self.groups if any(_matches(*pair) for pair in product(group.targets, names))]
+        return named or self.groups
+
+    def read_grid(self, key: str, scale: Tensor, shape: Sequence[int], blocks: list[Block], flips: bool) -> Grid:
+        """Reads the scale of a weight that has one of these blocks. One that `flips` is stored as [K, N]."""
         flipped = [(columns, rows) for rows, columns in blocks]
-        if scale.shape == () or (scale.shape == (1,) and blocks[0] != ROWS):
+        if WHOLE in blocks and scale.shape in ((), (1,)):
             scale, blocks = scale.expand(*shape[:-2], 1, 1), [WHOLE]
         elif self.method == "fbgemm_fp8" and len(shape) == 3:  # Its stacks are [E, K, N], however their scales lie.
             scale, blocks = scale.reshape(len(scale), 1, -1), flipped
-        elif is_transposed or len(shape) == 3:  # Some modules do not say which way round they keep their stacks.
-            blocks = flipped + blocks if is_transposed else blocks + flipped
-        elif scale.ndim == 1 and len(scale) != shape[0] and all(blocks[0]) and "experts" in key:
-            # transformers saves the grids of experts without their axes of length 1.
-            scale = scale[None] if shape[0] <= (blocks[0][0] or 0) else scale[:, None]
+        elif flips or len(shape) == 3:  # Some modules do not say which way round they keep their stacks.
+            blocks = flipped + blocks if flips else blocks + flipped
         if WHOLE in blocks and "gate_up_proj" in key:  # Each half of a fused layer may have a scale.
             blocks = [*blocks, (shape[-2] // 2, None)]
         grid = read_grid(key, scale, shape, blocks, f"by the quantization_config, for a weight of shape {shape}.")
@@ -69,18 +75,20 @@ def _matches(target: str, name: str) -> bool:
 
 
 def read_format(settings: dict[str, Any]) -> Format:
-    config = settings.get("quantization", settings)  # ModelOpt's hf_quant_config.json nests its settings.
+    # ModelOpt's hf_quant_config.json nests its settings, and so did early versions of compressed-tensors.
+    config = settings | (settings.get("quantization") or settings.get("quantization_config") or {})
     method = config.get("quant_method") or ("modelopt" if "quant_algo" in config else None)
     method = _one_of("quant_method", method, "fp8", "mxfp8", "compressed-tensors", "fbgemm_fp8", "modelopt")
-    groups: list[tuple[Block, list[str]]]
     if method == "compressed-tensors":
-        groups = list(_read_groups(config))
+        groups = list(_read_groups(config)) or [Group(WHOLE)]
     elif method == "modelopt":
-        groups = [(_MODELOPT[_one_of("quant_algo", config.get("quant_algo"), *_MODELOPT)], [])]
+        block = _MODELOPT[_one_of("quant_algo", config.get("quant_algo"), *_MODELOPT)]
+        groups = [Group(block, block == WHOLE)]
     elif method == "fbgemm_fp8":
-        groups = [(ROWS, [])]
+        groups = [Group(ROWS)]
     else:
-        groups = [(block, []) for block in _read_fp8_blocks(config, method)]
+        is_static = str(config.get("activation_scheme")).lower() != "dynamic"
+        groups = [Group(block, is_static) for block in _read_fp8_blocks(config, method)]
     limit = config.get("activation_scale_ub", 1200.0 if method == "fbgemm_fp8" else None)
     if limit is not None and not (type(limit) in (int, float) and limit > 0):
         raise ValueError(f"The checkpoint's activation_scale_ub is {limit!r}; it must be a positive number.")
@@ -88,37 +96,39 @@ def read_format(settings: dict[str, Any]) -> Format:
 
 
 def _read_fp8_blocks(config: dict[str, Any], method: str) -> list[Block]:
-    if "e4m3" not in str(config.get("fmt") or "e4m3").lower():
-        _one_of("fmt", config["fmt"], "e4m3")
-    _one_of("expert_dtype", config.get("expert_dtype") or "fp8", "fp8")
+    for name in "fmt", "expert_dtype":  # Each has many spellings, and the tensors' own types are checked too.
+        if re.search("e5m2|fp4|int[48]", str(config.get(name)).lower()):
+            _one_of(name, config[name], "e4m3")
     block = config.get("weight_block_size") or ([1, 32] if method == "mxfp8" else None)
     if block is None:
         return [WHOLE, (128, 128), ROWS]
-    if not isinstance(block, list | tuple) or [type(side) is int and side > 0 for side in block] != [True, True]:
+    if not (type(block) in (list, tuple) and len(block) == 2 and all(side in range(1, 2**20) for side in block)):
         raise ValueError(f"The checkpoint's weight_block_size is {block!r}; it must be two positive integers.")
-    return [(block[0], block[1]), *([ROWS] if block[0] > 1 else [])]
+    return [(int(block[0]), int(block[1])), *([ROWS] if block[0] > 1 else [])]
 
 
-def _read_groups(config: dict[str, Any]) -> Iterator[tuple[Block, list[str]]]:
+def _read_groups(config: dict[str, Any]) -> Iterator[Group]:
     _one_of("sparsity_config.format", (config.get("sparsity_config") or {}).get("format", "dense"), "dense")
-    if config.get("transform_config"):
+    if any((config.get("transform_config") or {}).values()):
         raise ValueError(f"The checkpoint has a transform_config, and fp8mm applies no transforms. {_UNQUANTIZED}")
     groups = config.get("config_groups") or {}
     # What fp8mm saved opens without another package.
     own = [_describe_scheme(*scheme) for scheme in product([None, *WEIGHT_BLOCKS], [False, True])]
-    if not all(isinstance(each, dict) and {**each, "targets": []} in own for each in groups.values()):
+    if type(groups) is not dict or not all(
+        type(each) is dict and each | {"targets": []} in own for each in groups.values()
+    ):
         from compressed_tensors.quantization import QuantizationConfig
 
         groups = QuantizationConfig.model_validate({"config_groups": groups}).model_dump(mode="json")["config_groups"]
     for name, group in groups.items():
-        for role in "weights", "input_activations":
-            if scheme := group[role]:
-                _one_of(f"{name}.{role} type", f"{scheme['type']}{scheme['num_bits']}", "float8")
-                _one_of(f"{name}.{role}.symmetric", scheme["symmetric"], "True")
         if weights := group["weights"]:
+            _one_of(f"{name}.weights type", f"{weights['type']}{weights['num_bits']}", "float8")
             blocks = {"tensor": WHOLE, "channel": ROWS, "group": (1, weights.get("group_size"))}
             blocks["block"] = tuple(weights.get("block_structure") or ())
-            yield blocks[_one_of(f"{name}.weights.strategy", weights["strategy"], *blocks)], group["targets"]
+            block = blocks[_one_of(f"{name}.weights.strategy", weights["strategy"], *blocks)]
+            # An input's scale is of use only if it was found for FP8.
+            is_static = (group["input_activations"] or {}).items() >= (_FLOAT8 | {"dynamic": False}).items()
+            yield Group(block, is_static, group["targets"])
 
 
 def _one_of(name: str, value: object, *allowed: str) -> str:

@@ -17,6 +17,8 @@ WHOLE: Block = None, None
 
 AMAX_LIMIT_KEY = "input_scale_ub"  # This is its name in fbgemm_fp8 checkpoints.
 INPUT_KEYS = "input_scale", AMAX_LIMIT_KEY
+# vLLM refuses a tensor that it has no place for, unless the name ends like this. So the saved ones of fp8mm's own do.
+PASSED_OVER = ".fp8mm.rotary_emb.inv_freq"
 
 
 class CheckpointError(ValueError):
@@ -122,9 +124,9 @@ def read_grid(key: str, scale: Tensor, shape: Sequence[int], blocks: Sequence[Bl
     for block in blocks:
         sides = (-(-size // (side or size or 1)) for size, side in zip(shape[-2:], block, strict=True))
         expected.append(counts := (*shape[:-2], *sides))
-        # ModelOpt adds an axis for each side of a block. Scales of whole rows or matrices may lack theirs.
-        may_differ = len(stored) > len(counts) or (len(stored) < len(counts) and not all(block))
-        if stored == counts or (may_differ and _squeezed(stored) == _squeezed(counts)):
+        # Axes of length 1 come and go, but one scale for each row is never taken for a grid of blocks.
+        is_rows = all(block) and stored == tuple(shape[:-1])
+        if stored == counts or (len(stored) != len(counts) and not is_rows and _squeezed(stored) == _squeezed(counts)):
             return Grid(_decode(key, scale, all(block)).reshape(counts), block, tuple(shape))
     choices = " or ".join(map(str, dict.fromkeys(expected)))
     raise CheckpointError(f"{key} has shape {stored}; it must be {choices}, {advice}")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8mm._ops.quantized import Quantized
-from fp8mm.torch._formats.checkpoints import CheckpointError
+from fp8mm.torch._formats.scales import PASSED_OVER, CheckpointError
 from fp8mm.torch._layers.entries import Entry, entry_for
 from fp8mm.torch._layers.weight import E4M3, Weight, as_quantized
 from fp8mm.torch._ops.capture import was_captured
@@ -147,7 +147,7 @@ class FrozenModule(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
         """`state_dict` is load_state_dict's own copy, and the last of `others` collects the errors that it raises."""
         keys = [key for key in state_dict if key.startswith(prefix)]
-        entries = {key.removeprefix(prefix): state_dict.pop(key) for key in keys}
+        entries = {key.removeprefix(prefix).removesuffix(PASSED_OVER): state_dict.pop(key) for key in keys}
         try:
             for name in self.weight_names:
                 self._read_weight(name, entries, others[0].get("assign_to_params_buffers", False))

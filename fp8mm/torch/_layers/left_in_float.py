@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from fp8mm.torch._formats.checkpoints import CheckpointError, read_floats
+from fp8mm.torch._formats.checkpoints import read_floats
+from fp8mm.torch._formats.scales import CheckpointError
 
 
 def accepts_codes(layer: nn.Module) -> bool:

@@ -13,12 +13,8 @@ from torch.nn import Parameter
 from fp8mm import linear as plain_linear
 from fp8mm._ops.options import check_linear_options
 from fp8mm._ops.quantized import Quantized, pack
-from fp8mm.torch._formats.checkpoints import (
-    AMAX_LIMIT_KEY,
-    BLOCK_SCALE_KEY,
-    ZERO_POINT_KEY,
-    read_scales,
-)
+from fp8mm.torch._formats.checkpoints import BLOCK_SCALE_KEY, ZERO_POINT_KEY, read_scales
+from fp8mm.torch._formats.scales import AMAX_LIMIT_KEY
 from fp8mm.torch._layers.entries import copy_for
 from fp8mm.torch._layers.frozen import FrozenModule, parse_block
 from fp8mm.torch._layers.shared_input import SharedInput, is_undisturbed

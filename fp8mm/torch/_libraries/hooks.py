@@ -17,6 +17,7 @@ from fp8mm.torch._libraries import adapters, big_models, data_parallel, paramete
 
 _METHODS = (
     ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained", pretrained.save_pretrained),
+    ("peft.peft_model", "PeftModel", "save_pretrained", pretrained.save_adapter),
     ("peft.tuners.tuners_utils", "BaseTuner", "inject_adapter", parameter_adapters.inject_adapter),
     ("peft.tuners.lora.layer", "ParamWrapper", "forward", parameter_adapters.forward),
     ("diffusers.models.modeling_utils", "ModelMixin", "save_pretrained", pretrained.save_as_floats),

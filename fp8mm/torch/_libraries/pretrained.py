@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8mm.torch._formats.configurations import EXTRA_PREFIX, WIDENED_KEY, Description, Scheme, describe
-from fp8mm.torch._formats.scales import INPUT_KEYS, ROWS, WHOLE, Grid, read_grid
+from fp8mm.torch._formats.configurations import WIDENED_KEY, Description, Scheme, describe
+from fp8mm.torch._formats.scales import AMAX_LIMIT_KEY, INPUT_KEYS, PASSED_OVER, ROWS, WHOLE, Grid, read_grid
 from fp8mm.torch._layers.experts import Experts, may_be_experts
 from fp8mm.torch._layers.frozen import FrozenModule
 from fp8mm.torch._libraries.folders import holds_quantized, staged
@@ -44,9 +44,7 @@ def save_pretrained(method: Callable[..., Any], model: Any, *arguments: Any, **o
         _check_codes_have_layers(given, modules)
     if not modules:
         # The FP8 layers may be gone, or the configuration may come from another model.
-        vars(model.config).pop(WIDENED_KEY, None)
-        if isinstance(getattr(model.config, "quantization_config", None), Description):
-            del model.config.quantization_config
+        _forget_format(model.config)
         # Over an FP8 model, a save that fails midway would leave codes that the new configuration takes for floats.
         if quantizer is not None or not holds_quantized(folder):
             return method(model, *arguments, **options)
@@ -55,12 +53,41 @@ def save_pretrained(method: Callable[..., Any], model: Any, *arguments: Any, **o
             f"The model has FP8 layers, but {type(quantizer).__name__} loaded it, and a checkpoint has only one "
             "format. Save its state_dict() instead."
         )
-    elif not getattr(model, "_hf_peft_config_loaded", False):  # Of such a model, only the adapter is saved.
+    elif getattr(model, "_hf_peft_config_loaded", False):  # Of such a model, only the adapter is saved.
+        call.arguments["state_dict"] = _with_float_head(model, given)
+    else:
         export = _Export(model, model.state_dict() if given is None else given)
         call.arguments.update(self=export.skeleton, state_dict=export.state)
     with staged(folder) as staging:
         call.arguments["save_directory"] = str(staging)
         return method(*call.args, **call.kwargs)
+
+
+def save_adapter(method: Callable[..., Any], model: Any, *arguments: Any, **options: Any) -> Any:
+    if _fp8_modules(model):
+        options["state_dict"] = _with_float_head(model, options.get("state_dict"))
+    return method(model, *arguments, **options)
+
+
+def _with_float_head(model: Any, given: dict[str, Tensor] | None) -> dict[str, Tensor]:
+    """peft saves a head that was adapted or resized, and a float base model would take its codes for the weight."""
+    state = dict(model.state_dict() if given is None else given)
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    for prefix, module in _fp8_modules(model).items():
+        if head is not None and module in head.modules() and _is_fp8(state.get(key := f"{prefix}.weight")):
+            state[key] = _grid(key, module, state).combine(torch.mul, state[key], module.weight.dtype)
+            for name in "weight_scale", *INPUT_KEYS:
+                state.pop(f"{prefix}.{name}", None)
+    return state
+
+
+def _forget_format(config: Any) -> None:
+    """The parts of a model share their configurations with it, and each may have been saved by itself."""
+    vars(config).pop(WIDENED_KEY, None)
+    if isinstance(vars(config).get("quantization_config"), Description):
+        del config.quantization_config
+    for part in filter(None, (getattr(config, name, None) for name in getattr(config, "sub_configs", ()))):
+        _forget_format(part)
 
 
 def _fp8_modules(model: nn.Module) -> dict[str, FrozenModule]:
@@ -174,6 +201,8 @@ class _Export:
         straddles = isinstance(module, Experts) and module.gated and module.intermediate_size % 128
         block = (1, 128) if module.block and straddles else module.block
         self._schemes[prefix] = block, f"{prefix}.input_scale" in self.state
+        if (limit := f"{prefix}.{AMAX_LIMIT_KEY}") in self.state:
+            self.state[limit + PASSED_OVER] = self.state.pop(limit)
         for key in filter(self.state.__contains__, keys):
             scale = _grid(key, module, self.state).by(block or ROWS).values
             del self.state[f"{key}_scale"]
@@ -194,9 +223,9 @@ class _Export:
         record: dict[str, Any] = {"block": module.block}
         for name in INPUT_KEYS:
             if (key := f"{prefix}.{name}") in self.state:
-                record[name] = float(self.state[key])
-                if self._converter(keys[0]) is not None:  # transformers might merge it with those of other layers.
-                    del self.state[key]
+                record[name] = float(value := self.state.pop(key))
+                if self._converter(keys[0]) is None:  # This is for load_state_dict. A converter would merge it.
+                    self.state[key + PASSED_OVER] = value
         for key in keys:
             if not _is_fp8(self.state.get(key)):
                 continue
@@ -204,8 +233,9 @@ class _Export:
             floats = grid.combine(torch.mul, self.state[key], self._model.dtype)
             # Floats give back the scales that fp8mm found for them, but not those that another program chose.
             if not torch.equal(quantize(floats, block=module.block).scale, self.state.pop(f"{key}_scale")):
-                extra = record[key.rpartition(".")[2]] = f"{EXTRA_PREFIX}{len(self._widened)}_{keys.index(key)}"
-                self.state[extra] = grid.values.clone()
+                # The name has only numbers, since transformers would rewrite any part of a layer's name.
+                extra = record[key.rpartition(".")[2]] = f"fp8mm_{len(self._widened)}_{keys.index(key)}"
+                self.state[extra + PASSED_OVER] = grid.values.clone()
             self.state[key] = (floats.mT if module._was_transposed else floats).contiguous().cpu()
         if is_recorded:
             self._widened[prefix.removeprefix(f"{self._model.base_model_prefix}.")] = record
@@ -229,10 +259,12 @@ class _Export:
             if scheme is not None
         }
         cache_scales, cache_scheme = vars(model.base_model).get(CACHE_SCALES, ({}, None))
-        self.state |= cache_scales
+        self.state |= {
+            key if model.base_model is model else f"{body}.{key}": each for key, each in cache_scales.items()
+        }
+        _forget_format(model.config)
         for config in model.config, model.config.get_text_config(decoder=True):
             vars(config).pop("quantization_config", None)
-            vars(config).pop(WIDENED_KEY, None)
             if unties:
                 config.tie_word_embeddings = False
         if self._widened:
