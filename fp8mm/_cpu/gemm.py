@@ -113,9 +113,11 @@ def _select(product: Product, indices: Array) -> None:
     """Its tiles are those of the whole product, so its scores have the same bits."""
     for rows in _row_tiles(product.a):
         codes, scale_a = _codes_of(product, product.a[rows], None if product.scale_a is None else product.scale_a[rows])
-        values, owners = (np.empty((len(codes), product.best), dtype) for dtype in (np.float32, np.int64))
+        values = np.full((len(codes), product.best), -np.inf, np.float32)
+        owners = np.full(values.shape, product.b.shape[1], np.int64)
         for columns in spans(product.b.shape[1], TILE_SIDE):
             selection.keep_best(_scaled_sums(product, codes, scale_a, 0, columns), columns.start, values, owners)
+        selection.sort_best(values, owners)
         store(values.reshape(indices[rows].shape), product.out[rows])
         indices[rows] = owners.reshape(indices[rows].shape)
 
