@@ -2,7 +2,7 @@
 
 from libc.stdint cimport int64_t, uintptr_t
 
-from fp8mm._base.operands cimport PER_RESULT, B, follows_rows, operand
+from fp8mm._base.operands cimport PER_RESULT, A, B, follows_rows, operand
 from fp8mm._base.params cimport GATE_RUN, OperandParams
 from fp8mm._base.problem cimport ALONG_K, ALONG_N, BATCHED, GemmProblem
 from fp8mm._base.tensor cimport PITCH_BYTES, Tensor, ceil_div, element_bytes, leading_count
@@ -108,10 +108,15 @@ cdef inline OperandParams operand_params(const Tensor* tensor, int matrix_axes) 
     )
 
 
+cdef inline bint is_stack(const GemmProblem* problem, int role) noexcept nogil:
+    """Whether the operand is a or b, with a matrix for each group."""
+    return role == B or (role == A and problem.grouping == BATCHED)
+
+
 cdef inline Tensor distinct_matrices(const GemmProblem* problem, int role) noexcept nogil:
-    """A matrix of b that all groups share is quantized or repacked once."""
+    """A matrix of a or b that the whole batch shares is quantized or repacked once."""
     cdef Tensor tensor = problem.operands[role]
-    if role == B and tensor.strides[0] == 0:
+    if is_stack(problem, role) and tensor.strides[0] == 0:
         tensor.shape[0] = 1
     return tensor
 

@@ -21,7 +21,8 @@ from fp8mm._launch.groups cimport describe_padding, launch_padding, plan_padding
 from fp8mm._launch.hardware cimport find_hardware
 from fp8mm._launch.quantize cimport quantize_scratch_bytes, quantize_with_scratch
 from fp8mm._launch.rows cimport (
-    distinct_matrices, has_aligned_rows, matrix_axes_of, packed_bytes, packed_like, row_count, row_length, tiled_columns
+    distinct_matrices, has_aligned_rows, is_stack, matrix_axes_of, packed_bytes, packed_like, row_count, row_length,
+    tiled_columns
 )
 from fp8mm._launch.selection cimport has_few_scores, launch_selection, selection_bytes
 from fp8mm._launch.slices cimport launch_slices, most_slice_sum_bytes, slice_sum_bytes
@@ -57,7 +58,8 @@ cdef inline int64_t scale_pitch(const GemmProblem* problem, int role) noexcept n
     """Returns how far apart the scales of successive blocks of K lie, or 0 if each row's scales are together."""
     if role != A or not problem.block_columns or is_ragged(problem.grouping) or shares_codes(problem):
         return 0
-    cdef int64_t rows = row_count(&problem.operands[A])
+    cdef Tensor a = distinct_matrices(problem, A)
+    cdef int64_t rows = row_count(&a)
     return padded_pitch(rows * sizeof(float)) // sizeof(float) if rows > MOST_GATHERED_ROWS else 0
 
 
@@ -149,6 +151,7 @@ cdef void replace_floats(GemmProblem* problem, const GemmPlan* plan, int role, c
     scales.data = scratch + layout.scales_offset
     if role == B:
         swap_axes(scales, 1, 2)
+    if is_stack(problem, role):
         share_among_groups(codes, problem.groups)
         share_among_groups(scales, problem.groups)
 

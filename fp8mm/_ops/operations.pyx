@@ -345,6 +345,8 @@ def to_device(x, device="cuda"):
         return x
     call.start()
     if call.home == HOST:
+        if came_as_float64(&view):
+            guard_rows(call, &view, view.tensor.rank - 1)
         layout = upload_layout(&view.tensor, False)
         storage = allocate_storage(call.device, &layout, NULL)
         upload(call.device, &view.tensor, &layout, NULL)

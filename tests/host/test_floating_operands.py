@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.dlpack import address_of
 from support.kernel_parameters import parameters_of
-from support.products import BFLOAT16
+from support.products import BFLOAT16, E4M3
 from support.stand_in import StandIn, with_stand_in
 
 import fp8mm
@@ -48,6 +48,34 @@ def test_a_matrix_times_its_transpose_is_quantized_once():
             assert gemm.a_maps.whole.address == gemm.b_maps.whole.address == quantizers[-1].data
             assert gemm.operands.scale_a.data == gemm.operands.scale_b.data == quantizers[-1].scale
     assert fp8mm.explain(on_host[0], on_host[1].T).repacking == ("a: it is quantized", "b: it is quantized")
+
+
+@with_stand_in()
+def test_an_a_that_a_batch_shares_is_quantized_or_repacked_once():
+    a, codes = fp8mm.to_device(np.zeros((100, 256), np.float32)), fp8mm.to_device(np.zeros((256, 100), E4M3)).T
+    stack = np.zeros((50, 16, 256), np.float32)
+    for block in None, (1, 128):
+        b = fp8mm.to_device(fp8mm.quantize(stack, block=block, device="cpu")).mT
+        assert fp8mm.explain(a, b).scratch_bytes == fp8mm.explain(a, b[0]).scratch_bytes
+        fp8mm.matmul(a, b[0]), fp8mm.matmul(a, b)
+        alone, single, quantizer, gemm = launched()
+        assert (quantizer.x, quantizer.items) == (address_of(a), alone.items)
+        assert (gemm.a_maps.whole.address, gemm.a_group_step, gemm.b_group_step) == (quantizer.data, 0, 1)
+        scales, expected = gemm.operands.scale_a, single.operands.scale_a
+        assert (scales.data, scales.group_stride) == (quantizer.scale, 0)
+        assert (scales.row_stride, scales.column_stride) == (expected.row_stride, expected.column_stride)
+    b = fp8mm.to_device(fp8mm.quantize(stack, device="cpu")).mT
+    assert fp8mm.explain(codes, b, 1.0).scratch_bytes == codes.size
+    fp8mm.matmul(codes, b, 1.0)
+    copy, gemm = launched()
+    assert (gemm.a_maps.whole.address, gemm.a_group_step, gemm.groups) == (copy.target.data, 0, 50)
+
+
+@with_stand_in()
+def test_float64_that_would_arrive_as_zeros_is_not_uploaded():
+    with pytest.raises(ValueError, match="x has values along axis 1 that reach only 1e-50"):
+        fp8mm.to_device(np.array([[1, 2], [0, 1e-50]]))
+    assert fp8mm.to_device(np.array([[1, 1e-50], [0, 0]])).numpy().tolist() == [[1, 0], [0, 0]]
 
 
 @pytest.mark.parametrize("transposed", [False, True])
