@@ -250,6 +250,8 @@ cdef class Jax(Framework):
     cdef object read(self, object array, View* view, CUstream stream):
         if isinstance(array, self.jax.core.Tracer):
             raise TypeError(f"{view.name} is being traced by JAX and has no memory yet. Under jax.jit use fp8mm.jax.")
+        if len(array.devices()) > 1:
+            raise TypeError(f"{view.name} lies on several devices. Use fp8mm.jax, which works on each one's shard.")
         loan = Framework.read(self, array, view, stream)
         view.writable = False
         return loan

@@ -204,6 +204,12 @@ def is_traced_by_jax(array: Any) -> bool:
     return jax is not None and isinstance(array, jax.core.Tracer)
 
 
+def is_spread_by_jax(array: Any) -> bool:
+    """The array must not be a tracer."""
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(array, jax.Array) and len(array.devices()) > 1
+
+
 def swap_last_axes(array: Any) -> Any:
     return array.mT if hasattr(array, "mT") else array.swapaxes(-2, -1)
 

@@ -8,7 +8,7 @@ from typing import Any, Generic, NoReturn, SupportsIndex, TypeVar, final
 
 import fp8mm
 from fp8mm._arrays.device_array import DeviceArray
-from fp8mm._arrays.indexing import is_traced_by_jax, library_of, swap_last_axes
+from fp8mm._arrays.indexing import is_spread_by_jax, is_traced_by_jax, library_of, swap_last_axes
 from fp8mm._ops.scale_checks import check_pair
 from fp8mm._ops.selection import Block, join, select
 
@@ -103,7 +103,7 @@ class Quantized(Generic[_Array]):
 
     def __len__(self) -> int:
         if not getattr(self._data, "shape", ()):  # A tree's leaves may be anything, and tuple(w) asks for the length.
-            raise TypeError("The Quantized has no axes, and so no length.")
+            raise TypeError("The Quantized has no axes, and so no length. For a plain array, call its dequantize().")
         return self.shape[0]
 
     def __getitem__(self, index: Any) -> "Quantized[_Array]":
@@ -221,14 +221,14 @@ def _count_bytes(array: Any) -> int:
 
 
 def _functions_for(*operands: Any) -> ModuleType:
-    """Arrays that are being traced have no memory yet, so only their framework's binding takes them."""
+    """Only their framework's binding takes arrays that are being traced, or that lie on several devices."""
     arrays = [array for operand in operands for array in (operand if isinstance(operand, Quantized) else (operand,))]
     torch = sys.modules.get("torch")
     if torch is not None and any(isinstance(array, torch.Tensor) for array in arrays) and torch.compiler.is_compiling():
         from fp8mm import torch as for_torch
 
         return for_torch
-    if any(is_traced_by_jax(array) for array in arrays):
+    if any(is_traced_by_jax(array) or is_spread_by_jax(array) for array in arrays):
         from fp8mm import jax as for_jax
 
         return for_jax

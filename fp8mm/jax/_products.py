@@ -88,7 +88,18 @@ class Product(Call):
         blocks = {"a": (1, _SIDE), "b": of_b}
         return {role: block if self.block_columns else None for role, block in blocks.items() if is_fp8(arrays[role])}
 
+    def _may_share_codes(self, arrays: Arrays) -> bool:
+        """Says whether a and b could be floats that are each other's transpose, as in X.T @ X."""
+        a, b = arrays["a"], arrays["b"]
+        is_plain = self.function in ("matmul", "matmul_topk") and not {"scale_a", "scale_b"} & arrays.keys()
+        return (
+            is_plain and a.dtype == b.dtype and a.shape == (*b.shape[:-2], b.shape[-1], b.shape[-2]) and a.shape[-2] > 1
+        )
+
     def run(self, arrays: Arrays) -> list[jax.Array]:
+        if self._may_share_codes(arrays):  # b's codes come from a call like this one, and XLA merges equal calls.
+            codes, scale = Quantization().run({"x": arrays["a"]})
+            arrays = arrays | {"a": codes, "scale_a": scale}
         operands = dict(arrays)
         for role, block in self.blocks(arrays).items():
             operands[role] = packed(arrays[role], operands.pop(f"scale_{role}"), block)
@@ -144,6 +155,8 @@ class Product(Call):
         of_rows = OF_ROWS if is_fp8(arrays["a"]) else ("a", "residual")  # A scale of floats is one number.
         if not folds(mapped, of_rows):
             return None
+        if self._has_narrow_examples(arrays, mapped):
+            return [self._fold_into_columns(arrays, mapped, size)]
         # Where b is mapped and a is not, all its matrices read the same rows.
         count = 1 if "b" in mapped and "scale_a" not in mapped else size
         arrays = with_first_axis(arrays, mapped, dict.fromkeys(of_rows, 1) | {"a": count, "residual": size})
@@ -159,6 +172,31 @@ class Product(Call):
         if matrices > MOST_MATRICES or (self.function == "linear" and has_input_options):
             return None
         return self._bind_as_matmul(arrays)
+
+    def _has_narrow_examples(self, arrays: Arrays, mapped: Collection[str]) -> bool:
+        """Says whether one a meets a few columns in each example, as in `w @ x`. A batch would read it for each."""
+        b = arrays["b"]
+        joins = not (self.gated or self.k or self.block_columns > 1 or {"a", "scale_a"} & set(mapped))
+        return joins and "b" in mapped and b.ndim == 3 and b.shape[self._column_axis("b")] < _SIDE
+
+    def _column_axis(self, role: str) -> int:
+        return -2 if self.function == "linear" and role in ("b", "scale_b") else -1
+
+    def _fold_into_columns(self, arrays: Arrays, mapped: Collection[str], size: int) -> Any:
+        columns = arrays["b"].shape[self._column_axis("b")]
+        roles = [role for role in (*OF_COLUMNS, "residual") if role in arrays]
+        arrays = with_first_axis(arrays, mapped, dict.fromkeys(roles, size))
+        joined = {role: _side_by_side(arrays[role], self._column_axis(role), columns) for role in roles}
+        (result,) = bind(self, arrays | joined)
+        return jnp.moveaxis(result.reshape(*result.shape[:-1], size, columns), -2, 0)
+
+
+def _side_by_side(examples: Any, axis: int, length: int) -> Any:
+    """Spreads an axis, which counts from the end, to that length, and joins the examples along it."""
+    shape = list(examples.shape)
+    shape[axis] = length
+    start = examples.ndim + axis - 1
+    return jax.lax.collapse(jnp.moveaxis(jnp.broadcast_to(examples, shape), 0, start), start, start + 2)
 
 
 def folds(mapped: Collection[str], of_rows: Collection[str]) -> bool:

@@ -48,6 +48,11 @@ cdef object read_array(View* view, const char* name, object argument):
     if not isinstance(argument, (jax.Array, jax.core.Tracer, np.ndarray)):
         kind = "None" if argument is None else f"a {type(argument).__name__}"
         raise TypeError(f"{name.decode()} is {kind}; it must be a JAX or NumPy array. Convert it with jnp.asarray.")
+    if argument.dtype.type is np.void and argument.dtype.itemsize <= 2:
+        lost = "float8_e4m3fn" if argument.dtype.itemsize == 1 else "bfloat16"
+        raise TypeError(
+            f"{name.decode()} holds raw bytes, which is how np.load returns {lost}. View it as ml_dtypes.{lost}."
+        )
     array = jnp.asarray(argument)
     # A Python number that went through jax.jit has a weak type. No kernel reads float64.
     if (array.weak_type and array.ndim == 0) or (array.dtype == np.float64 and runs_on_gpu()):

@@ -273,6 +273,7 @@ def test_each_shape_of_scale_along_k_and_n(jitted, rng, a, scale_a, b, scale_b, 
     [
         ({"a": np.ones((4, 32), np.float32)}, TypeError, "a has dtype float32"),
         ({"scale_b": np.ones((8, 1), np.float32)}, ValueError, r"scale_b has shape \(8, 1\); b is \(32, 8\)"),
+        ({"a": np.zeros((4, 32), "V1")}, TypeError, r"a holds raw bytes.*ml_dtypes\.float8_e4m3fn"),
         ({"scale_a": None}, TypeError, "scale_a is None"),
         ({"scale_a": 10**400}, ValueError, "scale_a is an integer too large"),
         ({"b": fp8mm.quantize(np.ones((32, 8)), device="cpu"), "scale_b": None}, ValueError, "the wrong axis"),

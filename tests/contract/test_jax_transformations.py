@@ -76,9 +76,13 @@ MAPPED = {
     "vectors": (layer, [floats(32), codes(8, 32), floats(8), floats(8)], [0, 3], True),
     "residuals": (layer, [codes(4, 32), floats(8, 32), floats(8), floats(4, 8)], [3], True),
     "weights": (layer, [floats(2, 4, 32), codes(8, 32), floats(8), floats(2, 4, 8)], [1], True),
+    "wide weights": (layer, [floats(4, 32), codes(128, 32), floats(128), floats(4, 128)], [1], True),
+    "columns": (lambda w, x: w @ x, [codes(8, 200, block=(1, 128)), floats(200)], [1], True),
+    "bare columns": (matmul, BARE, [1], True),
     "layers": (layer, [floats(4, 32), floats(8, 32), floats(8), floats(4, 8)], [0, 1, 2], True),
     "biases": (layer, [floats(4, 32), codes(8, 32), floats(8), floats(4, 8)], [0, 2], False),
-    "limits": (partial(linear, amax_limit=1.75), [floats(4, 32), codes(8, 32)], [1], False),
+    "limits": (partial(linear, amax_limit=1.75), [floats(4, 32), codes(128, 32)], [1], False),
+    "narrow limits": (partial(linear, amax_limit=1.75), [floats(4, 32), codes(8, 32)], [1], True),
     "fixed scales": (lambda x, w, s: linear(x, w, input_scale=s), [floats(4, 32), codes(8, 32), scales()], [2], False),
     "bare codes": (matmul, BARE, [0], True),
     "bare scales": (matmul, BARE, [1, 2], True),
@@ -117,6 +121,25 @@ def test_nested_vmaps_of_a_jitted_layer_are_the_batched_call(jax_device, rng):
     program = jax.jit(jax.vmap(jax.vmap(jax.jit(linear), (0, None)), (0, None))).lower(x, w)
     assert "while" not in program.as_text() and program.as_text().count("fp8mm_gemm") == 1
     assert_trees_equal(program.compile()(x, w), linear(x, w))
+
+
+def test_mapped_vectors_meet_a_matrix_as_the_columns_of_one_product(rng):
+    weight, x = lossless(rng, (24, 32)), lossless(rng, (500, 32))
+    program = jax.jit(jax.vmap(matmul, (None, 0))).lower(weight, x)
+    (call,) = [line for line in program.as_text().splitlines() if "fp8mm_gemm" in line]
+    assert "-> (tensor<24x500xf32>" in call
+    assert_trees_equal(program.compile()(weight, x), matmul(x, weight.T))
+
+
+def test_a_matrix_times_its_transpose_is_quantized_once(jax_device, rng):
+    x = rng.standard_normal((48, 32), np.float32)
+    for operands in (lambda x: (x.T, x)), (lambda x: (x, x.T)):
+        program = jax.jit(lambda x, operands=operands: matmul(*operands(x), accumulation="invariant")).lower(x)
+        (call,) = [line for line in program.as_text().splitlines() if "fp8mm_gemm" in line]
+        assert call.count("xf8E4M3FN>") == 2
+        compiled = program.compile()
+        assert compiled.as_text().count('custom_call_target="fp8mm_quantize') == 1
+        assert_equal(compiled(x), fp8mm.reference.matmul(*operands(x)))
 
 
 @pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], ids=lambda kind: kind.name)
@@ -206,6 +229,14 @@ def test_a_call_outside_jit_stays_sharded_too(mesh, rng):
 def loss(weight, x, axis=None):
     total = (linear(x, weight) ** 2).sum()
     return total if axis is None else jax.lax.psum(total, axis)
+
+
+def test_a_quantized_takes_sharded_arrays_outside_jit_and_the_plain_functions_point_here(mesh, rng):
+    x, w = lossless(rng, (8, 32)), on_cpu(lossless(rng, (8, 32)))
+    rows = sharded(mesh, x, P("i"))
+    assert_trees_equal([rows @ w.T, sharded(mesh, w, P("j")).dequantize()], [linear(x, w), w.dequantize(device="cpu")])
+    with pytest.raises(TypeError, match=r"a lies on several devices\. Use fp8mm\.jax"):
+        fp8mm.matmul(rows, w.T)
 
 
 def test_a_data_parallel_gradient_gathers_nothing(mesh, rng):
