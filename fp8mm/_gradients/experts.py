@@ -80,17 +80,21 @@ def run_stacks(
     first: Stack,
     between: Callable[[Array], Array],
     second: Stack,
+    *,
+    out_dtype: Any,
+    residual: Array | None = None,
     **options: Any,
 ) -> Array:
-    """Runs MLPs out of steps that each have a gradient. The options are those of grouped_matmul."""
-    # As in moe, the values between the products may pass the range of float16.
-    inner = options | ({"out_dtype": arrays.bfloat16} if "float16" in str(options["out_dtype"]) else {})
+    """Runs MLPs out of steps that each have a gradient. The other options are those of grouped_matmul."""
+    # Every value before the final sum may pass the range of float16.
+    options["out_dtype"] = arrays.bfloat16 if "float16" in str(out_dtype) else out_dtype
 
     def experts(rows: Array, offsets: Array) -> Array:
-        hidden = between(first.multiply(arrays, rows, offsets=offsets, **inner))
+        hidden = between(first.multiply(arrays, rows, offsets=offsets, **options))
         return second.multiply(arrays, hidden, offsets=offsets, **options)
 
-    return run_experts(arrays, x, expert_ids, shares, second.weight.shape[0], experts)
+    total = run_experts(arrays, x, expert_ids, shares, second.weight.shape[0], experts)
+    return arrays.astype(total if residual is None else total + residual, out_dtype)
 
 
 def run_moe_apart(
@@ -102,7 +106,6 @@ def run_moe_apart(
     expert_weights: Array,
     *,
     activation: str | None = "silu",
-    residual: Array | None = None,
     **options: Any,
 ) -> Array:
     """Computes moe for weights that may be floats."""
@@ -115,13 +118,12 @@ def run_moe_apart(
             f"gate_up has shape {tuple(gate_up.shape)} and down {tuple(down.shape)}; they must be [E, 2I, H] and "
             "[E, H, I]."
         )
-    if residual is not None and residual.shape != x.shape:
+    if (residual := options.get("residual")) is not None and residual.shape != x.shape:
         raise ValueError(f"residual has shape {tuple(residual.shape)}; it must have the shape of x, {tuple(x.shape)}.")
     if "float8" in str(options["out_dtype"]):
         raise TypeError(f"out_dtype is {options['out_dtype']}; it must be bfloat16, float16 or float32.")
     between = partial(activate, arrays, activation, True)
-    result = run_stacks(arrays, x, expert_ids, expert_weights, Stack(gate_up), between, Stack(down), **options)
-    return result if residual is None else arrays.astype(result + residual, result.dtype)
+    return run_stacks(arrays, x, expert_ids, expert_weights, Stack(gate_up), between, Stack(down), **options)
 
 
 def _forward(

@@ -192,7 +192,8 @@ def _first_operand(names: _Names, arrays: Arrays, kept: Arguments) -> Any:
         return packed(kept["columns"], kept["column_scales"], None)
     data, scale = kept[names.a], kept.get(names.scale_a)
     if _grouped_axis(kept) == "K" and is_fp8(data):
-        return _dequantize_groups(arrays, kept["offsets"], data, scale)
+        is_column = tuple(scale.shape) == (data.shape[0], 1)
+        return _dequantize_groups(arrays, kept["offsets"], data, scale.T if is_column else scale)
     operand = weight_of(data, scale, kept.get(f"{names.a}_block"))
     return arrays.dequantize(operand) if isinstance(operand, Quantized) else operand
 
@@ -214,11 +215,11 @@ def _second_operand(names: _Names, arrays: Arrays, kept: Arguments) -> Any:
 
 
 def _dequantize_groups(arrays: Arrays, offsets: Array, data: Array, scale: Array) -> Array:
-    """Under groups along K, each row of `data` has one scale or one for each group, and the groups come first."""
-    count, rows = offsets.shape[0], data.shape[0]
-    if size_of(scale.shape) != count * rows:
+    """Serves groups along K. A scale of two axes or more has the groups first, and then the rows of `data`."""
+    if scale.ndim < 2 or scale.shape[0] == 1:
         return arrays.dequantize(data, scale.reshape(size_of(scale.shape), 1))
-    return arrays.dequantize(data, scale.reshape(count, rows)[groups_of(arrays, offsets, data.shape[1])].T)
+    by_group = scale.reshape(scale.shape[0], size_of(scale.shape[1:]))
+    return arrays.dequantize(data, by_group[groups_of(arrays, offsets, data.shape[1])].T)
 
 
 MATMUL = Rule(partial(_forward, _MATMUL), partial(_backward, _MATMUL))

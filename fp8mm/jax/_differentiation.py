@@ -136,7 +136,8 @@ def _rule_for(call: Call, arrays: Arrays) -> tuple[_gradients.Rule, dict[str, st
     if not isinstance(call, Product) or call.k:
         raise ValueError(
             f"{'matmul_topk' if isinstance(call, Product) else 'quantize'} cannot be differentiated. Pass its input "
-            "through jax.lax.stop_gradient, or pass the floats to a product, which has gradients."
+            "through jax.lax.stop_gradient, or pass the floats to a product. A product has gradients, but no second "
+            "derivatives through a trained weight."
         )
     blocks = {f"{call.name_of(role)}_block": block for role, block in call.blocks(arrays).items()}
     rule = _gradients.LINEAR if call.function == "linear" else _gradients.MATMUL

@@ -42,11 +42,10 @@ def moe(
     if not any(hasattr(weight, "dtype") and _holds_wide_floats(weight) for weight in (gate_up, down)):
         return run_fused(operands, activation, out_dtype, accumulation, fp8_backward)
     x, gate_up, down, ids, shares, residual = jax.tree.map(jnp.asarray, operands)
-    tokens: Any = x
     options: dict[str, Any] = {"activation": activation, "accumulation": accumulation, "fp8_backward": fp8_backward}
 
     def run(residual: Any, *arrays: Any) -> Any:
-        dtype = tokens.dtype if out_dtype is None else out_dtype
+        dtype = arrays[0].dtype if out_dtype is None else out_dtype
         return run_moe_apart(ARRAYS, *arrays, residual=residual, out_dtype=dtype, **options)
 
     result: jax.Array = with_result_shardings(run, jax.typeof(x).sharding)(residual, x, gate_up, down, ids, shares)

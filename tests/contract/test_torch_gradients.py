@@ -13,6 +13,7 @@ from support.torch_operands import device_fixture, torch  # noqa: F401
 
 from fp8mm.torch import Experts, dequantize, grouped_matmul, linear, matmul, moe, quantize
 
+E4M3 = torch.float8_e4m3fn
 BLOCKS = [None, (128, 128), (1, 128)]
 ENDS = [7, 7, 30, 41]  # One group is empty, and the axis goes on to 45.
 NOISY = 0.12  # This allows for a gradient that was rounded to FP8. A wrong scale is off by a factor of two or more.
@@ -120,14 +121,33 @@ def test_groups_with_one_fp8_operand(device, axis):
     check(lambda b: grouped_matmul(quantize(a), b, offsets=offsets), lambda b: by_groups(a.double(), b), [b])
 
 
-def test_groups_along_k_with_a_scale_for_each_group(device):
-    offsets, a, b = torch.tensor(ENDS, device=device), powers(device, 20, 45), powers(device, 45, 34)
-    codes, scale = b.to(torch.float8_e4m3fn), powers(device, 4, 34)
-    check(
-        lambda a: grouped_matmul(a, codes, None, scale, offsets),
-        lambda a: by_groups(a, b.double()) * scale[:, None],
-        [a],
-    )
+@pytest.mark.parametrize(
+    ("side", "shape", "meaning"),
+    [
+        ("a", (4, 4), (4, 4, 1)),
+        ("a", (4, 1), (1, 4, 1)),
+        ("a", (4, 1, 1), (4, 1, 1)),
+        ("a", (1, 4, 1), (1, 4, 1)),
+        ("b", (4, 4), (4, 1, 4)),
+        ("b", (4,), (1, 1, 4)),
+        ("b", (4, 1), (4, 1, 1)),
+        ("b", (4, 1, 1), (4, 1, 1)),
+    ],
+    ids=str,
+)
+def test_groups_along_k_under_every_form_of_scale(device, side, shape, meaning):
+    """There are as many groups as rows and columns, so a scale that is read along the wrong axis still fits."""
+    offsets, a, b = torch.tensor(ENDS, device=device), powers(device, 4, 45), powers(device, 45, 4)
+    scale = (2.0 ** (torch.arange(torch.Size(shape).numel(), device=device) % 3)).reshape(shape)
+
+    def ours(x):
+        operands = (a.to(E4M3), x, scale, None) if side == "a" else (x, b.to(E4M3), None, scale)
+        return grouped_matmul(*operands, offsets, out_dtype=torch.float32)
+
+    def theirs(x):
+        return by_groups(*((a.double(), x) if side == "a" else (x, b.double()))) * scale.reshape(meaning)
+
+    check(ours, theirs, [b if side == "a" else a])
 
 
 @pytest.mark.parametrize("fp8_backward", [False, True])
@@ -219,7 +239,7 @@ def test_moe_trains_floating_weights(device, is_compiled):
 def rounded(x, axis):
     """Rounds float64 to e4m3, with a scale for each run along this axis."""
     scale = x.abs().amax(axis, keepdim=True).clamp(min=1e-30) / 448
-    return (x / scale).to(torch.float8_e4m3fn).double() * scale
+    return (x / scale).to(E4M3).double() * scale
 
 
 class RoundedLinear(torch.autograd.Function):
@@ -326,11 +346,12 @@ def test_copying_the_halves_of_a_large_gate_changes_nothing(device, dtype, monke
         assert_near(result.ravel(), expected.ravel(), EXACT)
 
 
-def test_float16_tokens_may_have_inner_values_beyond_its_range(device):
-    gate_up, down = powers(device, 2, 64, 32) * 64, powers(device, 2, 32, 32) / 2**14
+def test_float16_tokens_may_have_inner_values_and_unweighted_results_beyond_its_range(device):
+    gate_up, down = powers(device, 2, 64, 32) * 64, powers(device, 2, 32, 32)
     (ids, shares), x = routes(device, (40,), 2, 2), powers(device, 40, 32) * 64
-    expected = by_experts(x, gate_up, down, ids, shares)
-    assert_near(moe(x.half(), gate_up, down, ids, shares).ravel(), expected.ravel(), NOISY)
+    result, expected = moe(x.half(), gate_up, down, ids, shares / 2**14), by_experts(x, gate_up, down, ids, shares)
+    assert result.dtype == torch.float16 and expected.abs().max() > 2**20
+    assert_near(result.ravel(), expected.ravel() / 2**14, NOISY)
 
 
 @pytest.mark.parametrize("is_trained", [False, True])
