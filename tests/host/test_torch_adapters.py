@@ -64,6 +64,30 @@ def test_a_small_update_survives_merging_and_unmerging_is_exact(block, safe_merg
     assert torch.equal(weight(), before)
 
 
+@pytest.mark.filterwarnings("ignore:.*merged")
+@pytest.mark.parametrize("factor", [2, -1])
+@pytest.mark.parametrize("merges_again", [False, True])
+def test_unmerging_keeps_a_weight_that_was_loaded_since_the_merge(merges_again, factor):
+    """One factor changes only the scales, and the other only the codes."""
+    model = adapted(nn.Sequential(nn.Linear(64, 32)), "converted first", target_modules=["0"])
+    model.add_adapter("second", peft.LoraConfig(target_modules=["0"]))
+    model.merge_adapter(["default"])
+    layer = model.base_model.model[0].base_layer
+    layer.load_state_dict({"weight": (loaded := layer.weight * factor)}, strict=False)
+    model.merge_adapter(["second"] if merges_again else [])
+    model.unmerge_adapter()
+    torch.testing.assert_close(layer.weight.clone(), loaded)
+
+
+def test_a_saved_copy_of_a_conv1d_means_the_same_on_the_float_model(tmp_path):
+    original, options = shrunk_model("gpt2"), {"target_modules": ["c_attn"], "modules_to_save": ["attn.c_proj"]}
+    model = adapted(shrunk_model("gpt2"), "converted first", **options)
+    model.save_pretrained(tmp_path)
+    expected = logits_of(original)
+    for each in model.eval(), peft.PeftModel.from_pretrained(original, tmp_path):
+        assert error_of(logits_of(each), expected) < 0.08
+
+
 @pytest.mark.parametrize("scale", [torch.tensor(0.003), torch.tensor(1.0), torch.full((6, 1), 2.0**-7)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_merging_an_untrained_adapter_changes_nothing(scale, dtype):

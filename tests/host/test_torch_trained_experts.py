@@ -193,7 +193,7 @@ def test_experts_among_modules_to_save_train():
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss", "llama", "gpt2"])
 def test_a_whole_fp8_checkpoint_trains_and_saves(tmp_path, model_type):
     original = shrunk_model(model_type).bfloat16()
-    layouts = {name: (each.shape, each.dtype) for name, each in original.named_parameters()}
+    layouts = [(name, each.shape, each.dtype) for name, each in original.named_parameters()]
     convert(original, skip=(), scope="all")
     original.save_pretrained(tmp_path / "fp8")
     model = fp8mm.transformers.from_pretrained(tmp_path / "fp8")
@@ -201,7 +201,9 @@ def test_a_whole_fp8_checkpoint_trains_and_saves(tmp_path, model_type):
     for each in model, original:
         expected = logits_of(each)
         convert_for_training(each)
-        assert {name: (p.shape, p.dtype) for name, p in each.named_parameters() if p.requires_grad} == layouts
+        each.init_weights()  # A model that is built around this one calls this, and it must change nothing.
+        # An optimizer's saved state goes by the order of the parameters.
+        assert [(name, p.shape, p.dtype) for name, p in each.named_parameters() if p.requires_grad] == layouts
         assert error_of(logits_of(each), expected) < 0.1
         assert not isinstance(each.lm_head, TrainingLinear)
         ids = torch.randint(3, 200, (2, 16))
@@ -239,12 +241,21 @@ def test_fp8_layers_that_stay_frozen_are_reported():
     assert frozen == {name for name, reason in skipped.items() if "stays frozen in FP8" in reason}
 
 
-def test_nothing_thaws_beside_an_adapter_since_peft_would_not_save_it():
+@pytest.mark.parametrize("kind", ["lora_", "prompt_"])
+def test_nothing_thaws_beside_an_adapter_since_peft_would_not_save_it(kind):
     convert(model := shrunk_model("mixtral"), scope="all")
-    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+    prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]) if kind == "lora_" else prompt)
     skipped = convert_for_training(model).skipped
-    assert all(each.requires_grad == ("lora_" in name) for name, each in model.named_parameters())
-    assert "has an adapter" in skipped["base_model.model.model.layers.0.self_attn.k_proj"]
+    assert all(each.requires_grad == (kind in name) for name, each in model.named_parameters())
+    assert "has an adapter" in next(reason for name, reason in skipped.items() if name.endswith("k_proj"))
+
+
+def test_tied_fp8_weights_train_as_one():
+    convert(model := nn.Sequential(*(nn.Linear(16, 16) for _ in range(3))))
+    model[2].weight = model[0].weight
+    convert_for_training(model)
+    assert model[2].weight is model[0].weight is not model[1].weight and model[2].weight.requires_grad
 
 
 @pytest.mark.parametrize("state", ["hooked", "unhooked", "hooked floats"])

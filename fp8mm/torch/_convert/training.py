@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from types import MethodType
-from typing import Any
 
 from torch import nn
 
@@ -13,8 +12,8 @@ from fp8mm.torch._layers.experts import Experts, may_be_experts
 from fp8mm.torch._layers.frozen import FrozenModule
 from fp8mm.torch._layers.left_in_float import accept_codes
 from fp8mm.torch._layers.linear import Linear
-from fp8mm.torch._layers.training import TrainingExperts, TrainingLinear, thaw_experts, train_experts
-from fp8mm.torch._libraries.adapters import wrapped_by
+from fp8mm.torch._layers.training import TrainingExperts, TrainingLinear, thaw, train_experts
+from fp8mm.torch._libraries.adapters import has_adapter
 
 
 def convert_for_training(
@@ -26,22 +25,24 @@ def convert_for_training(
     An FP8 layer gets new float parameters, unless the model has an adapter. `skip` is as in `convert`.
     """
     swap.check_model_and_skip(model, skip, "fp8mm.torch.TrainingLinear")
-    # peft saves only the adapter, so whatever else trained would be lost.
-    has_adapter = any(wrapped_by(module) is not None for module in model.modules())
-    if not has_adapter and any(isinstance(module, FrozenModule) for module in model.modules()):
+    is_adapted = has_adapter(model)  # peft saves only the adapter, so whatever else trained would be lost.
+    if not is_adapted and any(isinstance(module, FrozenModule) for module in model.modules()):
         _refuse_offloading(model)
-    by_place, converted, skipped = swap.reasons_to_stay(model), [], {}
+    by_place, firsts, converted, skipped = swap.reasons_to_stay(model), _first_holders(model), [], {}
     for names, is_skipped in swap.layers_and_skips(model, skip):
         layer = model.get_submodule(names[0])
         reason = "skip names it" if is_skipped else by_place.get(id(layer))
         holders = _holders_of_forward(layer)
         obstacle = "its forward has been replaced" if holders is None else None
         if isinstance(layer, FrozenModule):
-            obstacle = "the model has an adapter" if has_adapter else obstacle or _reason_not_to_thaw(layer, reason)
+            obstacle = "the model has an adapter" if is_adapted else obstacle or _reason_not_to_thaw(layer, reason)
             if obstacle:
                 reason = f"{obstacle}, so it stays frozen in FP8"
             else:
-                _thaw(layer)
+                thaw(layer)
+                if (first := firsts.get(layer)) is not None and not isinstance(first, FrozenModule):
+                    layer.weight = first.weight
+                accept_codes(layer.requires_grad_())
         if reason := reason or obstacle or _change_class(layer):
             skipped.update(dict.fromkeys(names, reason))
         else:
@@ -74,18 +75,11 @@ def _refuse_offloading(model: nn.Module) -> None:
             )
 
 
-def _thaw(layer: Any) -> None:
-    """Changes an FP8 layer in place into the float layer that it stands for."""
-    if isinstance(layer, Experts):
-        thaw_experts(layer)
-    else:
-        weight, was_conv1d = layer.weight.clone(), vars(layer).pop("_was_transposed", False)
-        layer.weight = nn.Parameter(weight.T.contiguous() if was_conv1d else weight)
-        if was_conv1d:
-            from transformers.pytorch_utils import Conv1D
-
-            layer.__class__, (layer.nf, layer.nx) = Conv1D, weight.shape
-    accept_codes(layer.requires_grad_())
+def _first_holders(model: nn.Module) -> dict[nn.Module, nn.Module]:
+    """Maps each FP8 linear layer to the first one that holds its codes, which is itself unless it is tied."""
+    firsts: dict[int, nn.Module] = {}
+    layers = (module for module in model.modules() if isinstance(module, Linear))
+    return {layer: firsts.setdefault(id(layer._buffers["weight"]), layer) for layer in layers}
 
 
 def _change_class(layer: nn.Module) -> str | None:

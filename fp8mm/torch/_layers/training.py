@@ -66,15 +66,26 @@ def train_experts(module: Any, first_name: str, is_transposed: bool, activation:
     module.__class__ = _training_class(module.__class__)
 
 
-def thaw_experts(experts: Experts) -> None:
-    """Changes FP8 experts into `TrainingExperts` in place, with parameters laid out as the float module's were."""
-    is_transposed, weights = experts._was_transposed, {}
-    for name in experts.weight_names:
-        floats = getattr(experts, name).clone()
-        weights[name] = nn.Parameter(floats.mT.contiguous() if is_transposed else floats)
-    experts._list_as_parameters(weights)
-    form = experts.weight_names[0], is_transposed, experts.activation
-    vars(experts).update(_form=form, _buffers={})
-    experts.is_transposed = experts.is_transposed != is_transposed  # peft finds what the float module had.
-    experts.__class__ = TrainingExperts  # type: ignore[assignment]
-    experts.requires_grad_()
+def thaw(layer: Any) -> None:
+    """Changes a `Linear` or `Experts` in place into a float layer, whose weights need no gradient yet.
+
+    The parameters have the layout and the order of the original's, by which adapters and optimizers' states are stored.
+    """
+    is_transposed, weights = vars(layer).pop("_was_transposed", False), {}
+    for name in layer.weight_names:
+        floats = getattr(layer, name).clone()
+        weights[name] = nn.Parameter(floats.mT.contiguous() if is_transposed else floats, requires_grad=False)
+    for each in layer, *weights.values():  # transformers would otherwise fill the weights with random values.
+        each._is_hf_initialized = True
+    if isinstance(layer, Experts):
+        layer._list_as_parameters(weights)
+        vars(layer).update(_form=(layer.weight_names[0], is_transposed, layer.activation), _buffers={})
+        layer.is_transposed = layer.is_transposed != is_transposed  # peft finds what the float module had.
+        layer.__class__ = TrainingExperts  # type: ignore[assignment]
+        return
+    layer.weight = weights["weight"]
+    layer._parameters["bias"] = layer._parameters.pop("bias")
+    if is_transposed:
+        from transformers.pytorch_utils import Conv1D
+
+        layer.__class__, (layer.nx, layer.nf) = Conv1D, layer.weight.shape

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from fp8mm.torch._layers.experts import Experts
 from fp8mm.torch._layers.frozen import FrozenModule
-from fp8mm.torch._layers.linear import Linear
-from fp8mm.torch._layers.training import thaw_experts
+from fp8mm.torch._layers.training import thaw
 
 _BASE = "base_layer"
 _HOLDS_COPIES = "_fp8mm_holds_copies"
@@ -24,6 +23,11 @@ def reasons_from_adapters(model: nn.Module) -> dict[int, str]:
         if _targets_weight(wrapper) and not isinstance(base, nn.Linear):
             reasons[id(base)] = "an adapter's target_parameters reads its weight as [K, N]"
     return reasons
+
+
+def has_adapter(model: nn.Module) -> bool:
+    """Prompt tuning wraps no layer, so only its PeftModel shows it."""
+    return any(_is_adapter(each) or hasattr(type(each), "active_peft_config") for each in model.modules())
 
 
 def wrapped_by(module: nn.Module) -> nn.Module | None:
@@ -69,11 +73,8 @@ def on_registration(parent: Any, name: str, child: nn.Module) -> None:
             vars(child)[_HOLDS_COPIES] = True
     elif _HOLDS_COPIES in vars(parent):  # peft trains a copy of each of its modules_to_save.
         for layer in child.modules():
-            if isinstance(layer, Linear):
-                vars(layer).pop("_was_transposed", None)
-                layer.weight = nn.Parameter(layer.weight.clone(), requires_grad=False)  # type: ignore[misc]
-            elif isinstance(layer, Experts):
-                thaw_experts(layer)
+            if isinstance(layer, FrozenModule):
+                thaw(layer)
     elif name == _BASE and _is_adapter(parent):
         adopt(parent, child)
 
@@ -82,18 +83,31 @@ def merge(wrapper: Any, *arguments: Any, **options: Any) -> None:
     weight, count = _weight_of(wrapper), len(wrapper.merged_adapters)
     merged = _run_in_float(wrapper, "merge", *arguments, **options)
     if len(wrapper.merged_adapters) > count:
-        if not count:  # Subtracting the update again would add rounding errors with every round trip.
-            wrapper.unmerged_weight = [each.to("cpu", copy=True) for each in (weight.codes, weight.scale)]
+        # Subtracting the update again would add rounding errors with every round trip.
+        original = [each.to("cpu", copy=True) for each in (weight.codes, weight.scale)]
+        wrapper.unmerged_weight = _take_original(wrapper) if count else original
         weight.update(merged)
+        wrapper.merged_checksums = _checksums(weight)
 
 
 def unmerge(wrapper: Any) -> None:
     weight, unmerged = _weight_of(wrapper), _run_in_float(wrapper, "unmerge")
-    if original := vars(wrapper).pop("unmerged_weight", None):
+    if original := _take_original(wrapper):
         weight.codes.copy_(original[0])
         weight.scale.copy_(original[1])
-    else:  # The adapter was merged before the layer was converted.
+    else:
         weight.update(unmerged)
+
+
+def _take_original(wrapper: Any) -> list[Tensor] | None:
+    """There is none if the adapter was merged before conversion, or if the weight has been written since the merge."""
+    original, present = vars(wrapper).pop("unmerged_weight", None), _checksums(_weight_of(wrapper))
+    return original if torch.equal(vars(wrapper).pop("merged_checksums", present), present) else None
+
+
+def _checksums(weight: Any) -> Tensor:
+    sums = weight.codes.view(torch.uint8).sum(-1, dtype=torch.int32)
+    return torch.cat([sums.flatten().float(), weight.scale.flatten()]).cpu()
 
 
 def _name_of(wrapper: Any) -> str:
