@@ -155,7 +155,7 @@ class Product(Call):
         of_rows = OF_ROWS if is_fp8(arrays["a"]) else ("a", "residual")  # A scale of floats is one number.
         if not folds(mapped, of_rows):
             return None
-        if self._has_narrow_examples(arrays, mapped):
+        if self._maps_a_column(arrays, mapped):
             return [self._fold_into_columns(arrays, mapped, size)]
         # Where b is mapped and a is not, all its matrices read the same rows.
         count = 1 if "b" in mapped and "scale_a" not in mapped else size
@@ -173,30 +173,20 @@ class Product(Call):
             return None
         return self._bind_as_matmul(arrays)
 
-    def _has_narrow_examples(self, arrays: Arrays, mapped: Collection[str]) -> bool:
-        """Says whether one a meets a few columns in each example, as in `w @ x`. A batch would read it for each."""
-        b = arrays["b"]
-        joins = not (self.gated or self.k or self.block_columns > 1 or {"a", "scale_a"} & set(mapped))
-        return joins and "b" in mapped and b.ndim == 3 and b.shape[self._column_axis("b")] < _SIDE
-
     def _column_axis(self, role: str) -> int:
         return -2 if self.function == "linear" and role in ("b", "scale_b") else -1
 
+    def _maps_a_column(self, arrays: Arrays, mapped: Collection[str]) -> bool:
+        """Says whether each example is one column for the same a, as in `w @ x`. A batch would read a for each."""
+        b = arrays["b"]
+        is_column = "b" in mapped and b.ndim == 3 and b.shape[self._column_axis("b")] == 1
+        return is_column and not (self.k or self.block_columns > 1 or "a" in mapped or "scale_a" in mapped)
+
     def _fold_into_columns(self, arrays: Arrays, mapped: Collection[str], size: int) -> Any:
-        columns = arrays["b"].shape[self._column_axis("b")]
         roles = [role for role in (*OF_COLUMNS, "residual") if role in arrays]
         arrays = with_first_axis(arrays, mapped, dict.fromkeys(roles, size))
-        joined = {role: _side_by_side(arrays[role], self._column_axis(role), columns) for role in roles}
-        (result,) = bind(self, arrays | joined)
-        return jnp.moveaxis(result.reshape(*result.shape[:-1], size, columns), -2, 0)
-
-
-def _side_by_side(examples: Any, axis: int, length: int) -> Any:
-    """Spreads an axis, which counts from the end, to that length, and joins the examples along it."""
-    shape = list(examples.shape)
-    shape[axis] = length
-    start = examples.ndim + axis - 1
-    return jax.lax.collapse(jnp.moveaxis(jnp.broadcast_to(examples, shape), 0, start), start, start + 2)
+        (result,) = bind(self, arrays | {role: arrays[role].swapaxes(0, self._column_axis(role))[0] for role in roles})
+        return result[None].swapaxes(0, -1)
 
 
 def folds(mapped: Collection[str], of_rows: Collection[str]) -> bool:
