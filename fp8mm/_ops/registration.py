@@ -37,7 +37,7 @@ def _flatten_with(key: Callable[[str], Any]) -> Callable[[Quantized[Any]], tuple
 
 
 def _register_with_torch(torch: Any) -> None:
-    if not hasattr(torch.serialization, "add_safe_globals"):  # An error here would fail the user's `import torch`.
+    if torch.__version__ < "2.6":  # An error here would fail the user's `import torch`.
         return
     trees = torch.utils._pytree
     trees.register_pytree_node(
@@ -50,7 +50,8 @@ def _register_with_torch(torch: Any) -> None:
         flatten_with_keys_fn=_flatten_with(trees.GetAttrKey),
     )
     # The constructor only checks its arguments and keeps them, so torch.load may call it on any file.
-    torch.serialization.add_safe_globals([Quantized])
+    # With its name, the entry outlasts a caller's own `with safe_globals([Quantized])`.
+    torch.serialization.add_safe_globals([(Quantized, SERIALIZED_NAME)])
 
 
 def _register_with_jax(jax: Any) -> None:

@@ -128,6 +128,14 @@ def test_torch_load_reads_it_by_default_whichever_is_imported_first(tmp_path, rn
     assert printed.decode().splitlines() == [str(expected), "SourceFileLoader"]
 
 
+def test_torch_load_still_reads_it_after_the_caller_s_own_allowance_has_ended(tmp_path):
+    torch = pytest.importorskip("torch")
+    torch.save(fp8mm.quantize(torch.ones(2, 3)), tmp_path / "saved.pt")
+    with torch.serialization.safe_globals([Quantized]):
+        torch.load(tmp_path / "saved.pt")
+    assert torch.load(tmp_path / "saved.pt").dequantize().tolist() == [[1] * 3] * 2
+
+
 def test_it_is_a_tree_for_a_jax_that_is_imported_later():
     pytest.importorskip("jax")
     program = (
