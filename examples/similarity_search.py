@@ -69,7 +69,6 @@ def main() -> None:
     queries, corpus = vectors[: arguments.queries], vectors[arguments.queries :]
 
     index: fp8mm.Quantized[Any] = fp8mm.quantize(corpus)
-    index_bytes = index.data.nbytes + index.scale.nbytes
     if fp8mm.is_available():
         index = fp8mm.to_device(index)  # It is uploaded once, and each search uploads only the queries.
 
@@ -90,7 +89,7 @@ def main() -> None:
     device = fp8mm.explain(queries, index.T).device
     print(f"{len(queries)} queries against {len(corpus)} vectors of width {corpus.shape[1]}")
     print(f"float32 on cpu: {corpus.nbytes / 1e6:.0f} MB, searched in {milliseconds(search_in_float32):.2f} ms")
-    print(f"FP8 on {device}: {index_bytes / 1e6:.0f} MB, searched in {milliseconds(lambda: search(top)):.2f} ms")
+    print(f"FP8 on {device}: {index.nbytes / 1e6:.0f} MB, searched in {milliseconds(lambda: search(top)):.2f} ms")
     print(f"recall@{top}: {recall(search(top), truth):.3f}")
     print(f"recall@{top} after rescoring the best {shortlisted}: {recall(reranked, truth):.3f}")
 

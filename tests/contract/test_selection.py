@@ -240,13 +240,12 @@ def test_it_means_the_same_under_jax_jit(rng):
     check_traced(kind, rng, kind.jax.jit(traced_program))
 
 
-def test_the_docs_save_an_index_and_map_it_back(rng, tmp_path):
+def test_the_docs_save_an_index_and_map_it_back(rng, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     section = (ROOT / "docs" / "api.md").read_text().partition("### Saving an index")[2]
-    vectors, query = rng.standard_normal((1200, 100), np.float32), rng.standard_normal(100, np.float32)
-    names = {"np": np, "fp8mm": fp8mm, "folder": tmp_path, "query": query}
-    names |= {"vectors": vectors[:700], "more_vectors": vectors[700:]}
+    whole, queries = fp8mm.quantize(rng.standard_normal((1200, 100))), rng.standard_normal((3, 100))
+    names = {"np": np, "fp8mm": fp8mm, "index": whole, "queries": queries}
     exec(re.search(r"```python\n(.*?)```", section, re.S)[1], names)
-    whole = fp8mm.quantize(vectors)
     assert isinstance(names["index"].data, np.memmap)
     assert_equal(names["index"].data.view(E4M3), whole.data, E4M3)
-    assert_equal(names["scores"], query @ whole[:1000].T)
+    assert_equal(names["scores"], queries @ whole[:1000].T)
