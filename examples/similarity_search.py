@@ -73,9 +73,8 @@ def main() -> None:
         index = fp8mm.to_device(index)  # It is uploaded once, and each search uploads only the queries.
 
     def search(count: int) -> Array:
-        places: Array
         _scores, places = fp8mm.matmul_topk(queries, index.T, count)
-        return places
+        return np.asarray(places)
 
     def search_in_float32() -> Array:
         return best(queries @ corpus.T, top)
