@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from fp8mm._gradients.operands import (
     as_rows,
     check_gradients,
+    is_fp8,
     laid_out,
     layouts_of,
     size_of,
@@ -112,13 +113,17 @@ def run_moe_apart(
     for name, weight in ("gate_up", gate_up), ("down", down):
         if len(getattr(weight, "shape", ())) != 3:
             raise TypeError(f"{name} must be floats or a Quantized, with three axes, when either weight is floats.")
+    residual = options.get("residual")
+    for name, array in ("x", x), ("expert_weights", expert_weights), ("residual", residual):
+        if array is not None and (is_fp8(array) or "float" not in str(array.dtype)):
+            raise TypeError(f"{name} has dtype {array.dtype}; it must be floats of 16 bits or more. Cast it.")
     count, width, inner = down.shape
-    if tuple(gate_up.shape) != (count, 2 * inner, width):
+    if tuple(gate_up.shape) != (count, 2 * inner, width) or tuple(x.shape[-1:]) != (width,):
         raise ValueError(
             f"gate_up has shape {tuple(gate_up.shape)} and down {tuple(down.shape)}; they must be [E, 2I, H] and "
-            "[E, H, I]."
+            f"[E, H, I], where x, of shape {tuple(x.shape)}, is [..., H]."
         )
-    if (residual := options.get("residual")) is not None and residual.shape != x.shape:
+    if residual is not None and residual.shape != x.shape:
         raise ValueError(f"residual has shape {tuple(residual.shape)}; it must have the shape of x, {tuple(x.shape)}.")
     if "float8" in str(options["out_dtype"]):
         raise TypeError(f"out_dtype is {options['out_dtype']}; it must be bfloat16, float16 or float32.")

@@ -192,6 +192,7 @@ def _first_operand(names: _Names, arrays: Arrays, kept: Arguments) -> Any:
         return packed(kept["columns"], kept["column_scales"], None)
     data, scale = kept[names.a], kept.get(names.scale_a)
     if _grouped_axis(kept) == "K" and is_fp8(data):
+        assert scale is not None
         is_column = tuple(scale.shape) == (data.shape[0], 1)
         return _dequantize_groups(arrays, kept["offsets"], data, scale.T if is_column else scale)
     operand = weight_of(data, scale, kept.get(f"{names.a}_block"))

@@ -329,6 +329,9 @@ def test_moe_refuses_the_same_for_floating_weights(device):
         ({"gate_up": gate_up[:, 1:]}, ValueError, r"must be \[E, 2I, H\] and \[E, H, I\]"),
         ({"residual": x.expand(3, 4, 144)}, ValueError, "it must have the shape of x"),
         ({"expert_ids": ids.to(torch.int8)}, TypeError, "it must be int32 or int64"),
+        ({"expert_weights": ids}, TypeError, "expert_weights has dtype torch.int64"),
+        ({"x": x.to(E4M3)}, TypeError, "x has dtype torch.float8_e4m3fn"),
+        ({"x": x[:, 1:]}, ValueError, r"where x, of shape \(4, 143\), is"),
         ({"out_dtype": "e4m3"}, TypeError, "it must be bfloat16, float16 or float32"),
     ):
         with pytest.raises(error, match=message):

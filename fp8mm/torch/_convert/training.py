@@ -54,7 +54,7 @@ def convert_for_training(
 
 def _holders_of_forward(layer: nn.Module) -> list[str] | None:
     """Names any attribute in which accelerate keeps the forward of the layer's class. None means another forward."""
-    names = [name for name in ("_old_forward", "forward") if name in vars(layer)][:1]
+    names: list[str] = [name for name in ("_old_forward", "forward") if name in vars(layer)][:1]
     return names if all(vars(layer)[name] == MethodType(type(layer).forward, layer) for name in names) else None
 
 

@@ -76,7 +76,7 @@ def thaw(layer: Any) -> None:
         floats = getattr(layer, name).clone()
         weights[name] = nn.Parameter(floats.mT.contiguous() if is_transposed else floats, requires_grad=False)
     for each in layer, *weights.values():  # transformers would otherwise fill the weights with random values.
-        each._is_hf_initialized = True
+        vars(each)["_is_hf_initialized"] = True
     if isinstance(layer, Experts):
         layer._list_as_parameters(weights)
         vars(layer).update(_form=(layer.weight_names[0], is_transposed, layer.activation), _buffers={})
