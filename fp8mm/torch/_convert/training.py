@@ -1,6 +1,6 @@
 """Makes a model's layers train in FP8, whether they hold floats or were frozen in FP8."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import MethodType
 
 from torch import nn
@@ -52,9 +52,9 @@ def convert_for_training(
     return Conversion(converted, skipped)
 
 
-def _holders_of_forward(layer: nn.Module) -> list[str] | None:
+def _holders_of_forward(layer: nn.Module) -> Sequence[str] | None:
     """Names any attribute in which accelerate keeps the forward of the layer's class. None means another forward."""
-    names: list[str] = [name for name in ("_old_forward", "forward") if name in vars(layer)][:1]
+    names = [name for name in ("_old_forward", "forward") if name in vars(layer)][:1]
     return names if all(vars(layer)[name] == MethodType(type(layer).forward, layer) for name in names) else None
 
 
