@@ -1,6 +1,6 @@
 """The vLLM plug-in, which `--additional-config '{"fp8mm": true}'` turns on."""
 
-import logging
+from typing import Any
 
 __all__ = ["register"]
 
@@ -12,7 +12,20 @@ def register() -> None:
 
         _hooks.install()
     except Exception as error:
-        # The option cannot be read without the hooks, and those who did not ask for fp8mm must still be served.
-        logging.getLogger("vllm.fp8mm").error(
-            "fp8mm cannot attach to this vLLM, whose extension points have moved: %r. Its option may do nothing.", error
-        )
+        _refuse_the_option(error)
+
+
+def _refuse_the_option(error: Exception) -> None:
+    """Those who did not ask for fp8mm must still be served, so the error waits for a configuration that asks."""
+    from vllm.config import VllmConfig
+
+    from fp8mm.vllm._option import changed_vllm, has_option
+
+    stock = VllmConfig.__post_init__
+
+    def check(config: Any) -> None:
+        if has_option(config):
+            raise changed_vllm(repr(error)) from error
+        stock(config)
+
+    VllmConfig.__post_init__ = check

@@ -27,6 +27,7 @@ import fp8mm.torch  # noqa: F401  It registers the operator.
 _LINEAR = torch.ops.fp8mm.linear.default
 _NORM = torch.ops.vllm_ir.rms_norm.default
 _ADD_AND_NORM = torch.ops.vllm_ir.fused_add_rms_norm.default
+_RESHAPES = torch.ops.aten.reshape.default, torch.ops.aten.view.default
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
@@ -50,10 +51,15 @@ class FusionPass(InductorPass):  # type: ignore[misc]
         if self.earlier is not None and self.earlier.is_applicable_for_range(tokens):
             self.earlier(graph)
         graph.eliminate_dead_code()
+        for node in graph.find_nodes(op="call_function", target=_LINEAR):
+            _keep_batch_axis(node)
+        graph.eliminate_dead_code()
         _fuse_gates(graph)
         if tokens.end <= _RESIDUAL_TOKENS:
             for node in graph.find_nodes(op="call_function", target=_ADD_AND_NORM):
                 _fuse_residual(node)
+            for node in graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor):
+                _fuse_addition(node)
         for node in graph.find_nodes(op="call_function", target=_NORM):
             _fuse_norm(node)
 
@@ -98,6 +104,28 @@ def _is_bare_product(node: Node) -> bool:
     return arguments["activation"] is None and arguments["residual"] is None and not arguments["gated"]
 
 
+def _is_batch_of(batch: Node, single: Node) -> bool:
+    shape = batch.meta["val"].shape
+    return len(shape) == single.meta["val"].ndim + 1 and statically_known_true(
+        sym_eq(tuple(shape), (1, *single.meta["val"].shape))
+    )
+
+
+def _keep_batch_axis(product: Node) -> None:
+    """Models from transformers have a batch of one, which vLLM drops around each product. That hides its neighbours."""
+    users, arguments = list(product.users), _arguments(product)
+    if len(users) != 1 or users[0].target not in _RESHAPES:
+        return
+    if not _is_bare_product(product) or not _is_batch_of(users[0], product):
+        return
+    x = arguments["x"]
+    if x.target in _RESHAPES and _is_batch_of(x.args[0], x):
+        batch = x.args[0]
+    else:
+        batch = _insert(product, torch.ops.aten.unsqueeze.default, {"x": x, "dim": 0}, x.meta["val"].unsqueeze(0))
+    users[0].replace_all_uses_with(_insert(product, _LINEAR, arguments | {"x": batch}, users[0].meta["val"]))
+
+
 @functools.cache
 def _gate_matcher(activation: str, rank: int, width: int, dtype: torch.dtype) -> SubgraphMatcher:
     """Inductor spells an activation differently in each release, so the pattern is traced and not written out."""
@@ -137,6 +165,29 @@ def _sole_consumer(normalized: Node, norm: dict[str, Any]) -> Node | None:
     return user if is_only_input and has_one_weight_for_each_column and arguments["rms_weight"] is None else None
 
 
+def _add_in_epilogue(place: Node, product: Node, residual: Node) -> Node | None:
+    if len(product.users) != 1 or product is residual or not _is_bare_product(product):
+        return None
+    if not statically_known_true(sym_eq(product.meta["val"].shape, residual.meta["val"].shape)):
+        return None
+    return _insert(place, _LINEAR, _arguments(product) | {"residual": residual}, product.meta["val"])
+
+
+def _fuse_addition(node: Node) -> None:
+    """Models from transformers add the residual by itself, before a plain norm."""
+    terms = node.all_input_nodes
+    if not any(user.target is _NORM and _sole_consumer(user, _arguments(user)) for user in node.users):
+        return
+    if node.kwargs or [getattr(each.meta["val"], "dtype", None) for each in terms] != [node.meta["val"].dtype] * 2:
+        return
+    for product, residual in terms, terms[::-1]:
+        if total := _add_in_epilogue(node, product, residual):
+            node.replace_all_uses_with(total)
+            node.graph.erase_node(node)
+            node.graph.erase_node(product)
+            return
+
+
 def _fuse_residual(node: Node) -> None:
     """Leaves a plain norm behind. That saves a kernel only if the next layer can then absorb it."""
     norm = _arguments(node)
@@ -144,12 +195,8 @@ def _fuse_residual(node: Node) -> None:
     results: dict[Any, Node] = {user.args[1]: user for user in node.users if user.target is operator.getitem}
     if len(results) != len(node.users) or 0 not in results or _sole_consumer(results[0], norm) is None:
         return
-    value, addend = product.meta["val"], residual.meta["val"]
-    if len(product.users) != 1 or product is residual or not _is_bare_product(product):
+    if (total := _add_in_epilogue(node, product, residual)) is None:
         return
-    if not statically_known_true(sym_eq(value.shape, addend.shape)):
-        return
-    total = _insert(node, _LINEAR, _arguments(product) | {"residual": residual}, value)
     normalized = _insert(node, _NORM, {"x": total} | norm, results[0].meta["val"])
     for index, result in results.items():
         result.replace_all_uses_with((normalized, total)[index])

@@ -8,15 +8,22 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor import model_loader
 from vllm.model_executor.layers.quantization import get_quantization_config, register_quantization_config
 
-from fp8mm.vllm._option import LOG, config_with_option, relying_on_vllm
+from fp8mm.vllm._option import LOG, has_option, relying_on_vllm
+
+
+def _config_with_option() -> Any:
+    """Returns the configuration of the engine that is being built if it asks for fp8mm, and otherwise None."""
+    config = get_current_vllm_config_or_none()
+    return config if config is not None and has_option(config) else None
 
 
 def _offer(get_quant_method: Callable[[Any, str], Any], layer: Any, prefix: str) -> Any:
     method = get_quant_method(layer, prefix)
-    if config := config_with_option():
+    if config := _config_with_option():
         with relying_on_vllm():
             from fp8mm.vllm._takeover import offer
 
@@ -53,7 +60,7 @@ def _before_loading(config: Any) -> None:
 
 def _watched(loader: Any) -> Any:
     def create(_cls: type, load_config: Any) -> Any:
-        if config := config_with_option():
+        if config := _config_with_option():
             with relying_on_vllm():
                 _before_loading(config)
         return loader(load_config)

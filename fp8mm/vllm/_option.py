@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import vllm
-from vllm.config import get_current_vllm_config_or_none
 
 import fp8mm
 
@@ -14,15 +13,11 @@ TESTED_RELEASES = "0.26 and 0.36"
 LOG = logging.getLogger("vllm.fp8mm")  # vLLM shows only the loggers below its own.
 
 
-def config_with_option() -> Any:
-    """Returns the configuration of the engine that is being built if it asks for fp8mm, and otherwise None."""
-    config = get_current_vllm_config_or_none()
-    if config is None or not isinstance(config.additional_config, dict):
-        return None
-    option = config.additional_config.get("fp8mm", False)
+def has_option(config: Any) -> bool:
+    option = config.additional_config.get("fp8mm", False) if isinstance(config.additional_config, dict) else False
     if not isinstance(option, bool):
         raise ValueError(f'"fp8mm" is {option!r} in additional_config; it must be true or false.')
-    return config if option else None
+    return option
 
 
 def changed_vllm(detail: object) -> RuntimeError:

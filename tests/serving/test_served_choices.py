@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from support.vllm_on_cpu import PLUG_IN_START, StockKernel, engine, load
+from vllm.config import VllmConfig
 from vllm.model_executor import model_loader
 from vllm.model_executor.layers import fused_moe
 from vllm.model_executor.layers.linear import ReplicatedLinear
@@ -168,9 +169,12 @@ def test_extension_points_that_have_moved_give_a_clear_error(sparse, monkeypatch
         load(config)
 
 
-def test_hooks_that_cannot_be_installed_are_reported_and_stop_nobody(log, monkeypatch):
+def test_hooks_that_cannot_be_installed_stop_only_those_who_ask(dense, log, monkeypatch):
+    monkeypatch.setattr(VllmConfig, "__post_init__", VllmConfig.__post_init__)
     monkeypatch.setattr(_hooks, "install", _hooks.install.__wrapped__)
     monkeypatch.delattr(model_loader, "_LOAD_FORMAT_TO_MODEL_LOADER")
     fp8mm.vllm.register()
-    (line,) = log()
-    assert "extension points have moved" in line and "_LOAD_FORMAT_TO_MODEL_LOADER" in line
+    with engine(dense / "fp8", None) as config:
+        assert config.quant_config is not None and log() == []
+    with pytest.raises(RuntimeError, match=r"points have moved: .*_LOAD_FORMAT_TO_MODEL_LOADER"), engine(dense / "fp8"):
+        pass

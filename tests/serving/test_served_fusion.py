@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from support.served_products import LINEAR, Products
-from support.vllm_on_cpu import engine, load, run
+from support.vllm_on_cpu import PREFERS_TRANSFORMERS, engine, load, run
 from torch._inductor.pattern_matcher import fwd_only
 from vllm.compilation.passes.inductor_pass import CallableInductorPass, pass_context
 from vllm.config.utils import Range
@@ -29,13 +29,13 @@ def note_graph(graph):
     GRAPH_SIZES.append(len(graph.nodes))
 
 
-def run_compiled(folder, ids):
+def run_compiled(folder, ids, **arguments):
     settings = {"post_grad_custom_post_pass": CallableInductorPass(note_graph)}
     settings["cpp.vec_isa_ok"] = False  # Probing the processor takes longer than the rest.
     compilation = {"mode": 3, "backend": "inductor", "cudagraph_mode": "NONE", "compile_sizes": []}
     compilation["inductor_compile_config"] = settings
     compilation["pass_config"] = {"fuse_norm_quant": False, "fuse_act_quant": False}  # These need a GPU.
-    with engine(folder, enforce_eager=False, compilation_config=compilation) as config:
+    with engine(folder, enforce_eager=False, compilation_config=compilation, **arguments) as config:
         model = load(config)
         run(config, model, ids[:5], torch.arange(5))
         with Products() as few:
@@ -65,6 +65,17 @@ def test_a_compiled_model_is_fused_and_gives_the_float_result(checkpoint, monkey
     assert not GRAPH_SIZES, "a second start must find its graphs in vLLM's cache"
 
 
+@pytest.mark.skipif(not PREFERS_TRANSFORMERS, reason="this vLLM has classes of its own for the common models")
+def test_a_model_from_transformers_is_fused_too(checkpoint, monkeypatch, tmp_path):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    folder, ids = checkpoint("LLAMA", "fp8-block", mlp_bias=True)[0], torch.arange(129)
+    result, products = run_compiled(folder / "fp8", ids, model_impl="transformers")
+    assert products[0] == {"rms_weight": 2, "rms_weight silu": 2, "residual": 3, "": 1}
+    assert products[1] == {"rms_weight": 2, "rms_weight silu": 2, "": 4}
+    expected = transformers.AutoModel.from_pretrained(folder / "floats", dtype=torch.float32)(ids[None])[0][0]
+    assert error(result[:128], expected[:128]) < 0.1 and error(result[128:], expected) < 0.1
+
+
 def linear(x, weight, scale, input_scale=None):
     return LINEAR(x, weight, scale, None, input_scale, None, x.dtype, "accurate")
 
@@ -77,8 +88,8 @@ def gelu(approximate):
     return lambda y: GeluAndMul.forward_native(type("Settings", (), {"approximate": approximate}), y)
 
 
-def add_and_norm(layer, x, gain):
-    normalized, total = ADD_AND_NORM(layer(x), x * 2, gain, 0.5)
+def add_and_norm(layer, x, gain, dtype=torch.bfloat16):
+    normalized, total = ADD_AND_NORM(layer(x), x.to(dtype) * 2, gain, 0.5)
     return layer(normalized), total
 
 
@@ -88,6 +99,18 @@ def product_is_read_again(layer, x, gain):
 
 def norm_is_read_again(layer, x, gain):
     return layer(normalized := ADD_AND_NORM(layer(x), x, gain, 0.5)[0]), normalized
+
+
+def in_a_batch(layer, x, gain):
+    def flattening(x):
+        return layer(x.view(5, 64)).view(1, 5, 64)
+
+    total = x[None] + flattening(x)
+    return SiluAndMul.forward_native(flattening(NORM(total, gain, 0.5))), total
+
+
+def added(operation):
+    return lambda layer, x, gain: layer(NORM(operation(layer(x), x), gain, 0.5))
 
 
 silu = torch.nn.functional.silu
@@ -102,10 +125,17 @@ GRAPH_CASES = {
     "gate is read again": (lambda layer, x, _: ((a := silu((h := halves(layer(x)))[0])) * h[1], a), [""]),
     "halves of two products": (lambda layer, x, _: silu(halves(layer(x))[0]) * halves(layer(-x))[1], ["", ""]),
     "norm": (lambda layer, x, gain: layer(NORM(x, gain, 0.5)), ["rms_weight"]),
+    "Gemma's norm": (lambda layer, x, gain: layer(NORM(x, gain.float() + 1, 0.5)), ["rms_weight"]),
     "norm without weight": (lambda layer, x, _: layer(NORM(x, None, 0.5)), [""]),
     "norm with one weight": (lambda layer, x, gain: layer(NORM(x, gain[:1], 0.5)), [""]),
     "norm over a part": (lambda layer, x, gain: layer(NORM(x, gain, 0.5, 16)), [""]),
     "add and norm": (add_and_norm, ["residual", "rms_weight"]),
+    "wider residual": (lambda layer, x, gain: add_and_norm(layer, x, gain, torch.float32), ["residual", "rms_weight"]),
+    "in a batch": (in_a_batch, ["residual", "rms_weight silu"]),
+    "plain addition": (added(torch.add), ["residual", "rms_weight"]),
+    "scaled addition": (added(lambda y, x: torch.add(y, x, alpha=2)), ["", "rms_weight"]),
+    "wider addition": (added(lambda y, x: y + x.float()), ["", "rms_weight"]),
+    "added to itself": (added(lambda y, _: y + y), ["", "rms_weight"]),
     "product is read again": (product_is_read_again, ["", ""]),
     "norm is read again": (norm_is_read_again, ["", ""]),
     "broadcast residual": (lambda layer, x, gain: layer(ADD_AND_NORM(layer(x), x[:1], gain, 0.5)[0]), ["", ""]),

@@ -49,6 +49,7 @@ from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.models.llama import LlamaForCausalLM
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
+from vllm.model_executor.models.transformers import TransformersForCausalLM
 from vllm.plugins import load_general_plugins
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl
 from vllm.v1.worker.workspace import init_workspace_manager
@@ -91,7 +92,9 @@ torch.accelerator.empty_cache = lambda: None
 CPUAttentionBackendImpl.forward = _attend
 CPUAttentionBackendImpl.do_kv_cache_update = lambda *_, **__: None
 _custom_ops.topk_softmax, _custom_ops.scaled_fp8_quant = _route, _quantize
-for _model in LlamaForCausalLM, Qwen3MoeForCausalLM:
+# Newer releases serve Llama, like many other models, through the classes of transformers.
+PREFERS_TRANSFORMERS = ModelRegistry.models["LlamaForCausalLM"].load_model_cls() is TransformersForCausalLM
+for _model in LlamaForCausalLM, Qwen3MoeForCausalLM, TransformersForCausalLM:
     ModelRegistry.register_model(_model.__name__, _model)  # Otherwise a child process imports vLLM to inspect it.
 
 
