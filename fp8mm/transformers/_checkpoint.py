@@ -38,7 +38,7 @@ class Checkpoint:
 
     def __init__(self, model: Any, files: list[str], format: Format | None, key_mapping: dict[str, str] | None) -> None:
         self._model, self._format, self.router = model, format, Router(model, key_mapping)
-        stored = {key: tensor for file in files for key, tensor in _open(file).items()}
+        stored = _open_all(files)
         self._tensors = {key.removesuffix(PASSED_OVER): tensor for key, tensor in stored.items()}
         self._by_name = {self._in_body(self.router.renamed(key)): key for key in self._tensors}
         # transformers widens FP8 tensors that are plain values: vectors, and the matrices of a model that was cast.
@@ -209,6 +209,16 @@ class Checkpoint:
             if ties.get(name, name) not in present and (is_saved_class or is_shared) and not is_optional:
                 near = [key for key in self._homeless if self.router.renamed(key).startswith(f"{layer}.")]
                 raise ValueError(f"The checkpoint has {near[0] if near else 'nothing'} where the model has {name}.")
+
+
+def _open_all(files: list[str]) -> dict[str, Any]:
+    tensors: dict[str, Any] = {}
+    for file in files:
+        for key, tensor in _open(file).items():
+            first = tensors.setdefault(key, tensor)
+            if first is not tensor and not torch.equal(first[...].float(), tensor[...].float()):
+                raise ValueError(f"{key} has one value in {file}, and another in an earlier shard.")
+    return tensors
 
 
 def _open(file: str) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import pytest
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers", minversion="5.17")
 
+from safetensors.torch import load_file, save_file  # noqa: E402
 from support.checkpoints import (  # noqa: E402
     BLOCKS,
     FBGEMM,
@@ -23,6 +24,7 @@ from support.checkpoints import (  # noqa: E402
     write_fp8,
 )
 
+from fp8mm.torch import convert  # noqa: E402
 from fp8mm.transformers import from_pretrained  # noqa: E402
 
 
@@ -141,4 +143,26 @@ def test_experts_that_are_out_of_place_are_refused(tmp_path, is_quantized, old, 
         write_fp8(model, tmp_path, FP8, BLOCKS, inverse)
     edit(tmp_path, lambda tensors: tensors.update({key.replace(old, new): tensors.pop(key) for key in list(tensors)}))
     with pytest.raises(ValueError, match=message):
+        from_pretrained(tmp_path)
+
+
+def test_a_layer_may_not_take_the_kind_of_scale_that_only_other_layers_have(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    settings = compressed() | {"config_groups": {"FP8_DYNAMIC": ["Linear"], "FP8": ["re:.*q_proj"]}}
+    write_fp8(small_model("llama"), tmp_path, settings, ROWS, plain, re.compile(r"(up|down)_proj\.weight"))
+    edit(tmp_path, lambda tensors: tensors.update({f"{UP}.weight_scale": tensors[f"{UP}.weight_scale"][0]}))
+    with pytest.raises(ValueError, match=re.escape("up_proj.weight_scale has shape (1,); it must be (384, 1)")):
+        from_pretrained(tmp_path)
+
+
+def test_shards_may_repeat_a_tensor_but_may_not_disagree(tmp_path):
+    convert(model := small_model("llama"))
+    model.save_pretrained(tmp_path, max_shard_size="400KB")
+    key, scale = f"{UP}.weight_scale", model.get_submodule(UP).weight_scale
+    file = next(each for each in sorted(tmp_path.glob("*.safetensors")) if key not in load_file(each))
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    save_file(tensors | {key: scale}, file)
+    assert torch.equal(from_pretrained(tmp_path).get_submodule(UP).weight_scale, scale)
+    save_file(tensors | {key: 3 * scale}, file)
+    with pytest.raises(ValueError, match="weight_scale has one value in"):
         from_pretrained(tmp_path)

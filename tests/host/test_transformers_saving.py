@@ -359,3 +359,11 @@ def test_an_adapter_of_an_fp8_head_loads_onto_the_float_model(tmp_path, through_
     model = model.add_adapter(settings) or model if through_transformers else peft.get_peft_model(model, settings)
     model.save_pretrained(tmp_path)
     assert distance(logits(peft.PeftModel.from_pretrained(small_model("llama"), tmp_path)), logits(model)) < 0.1
+
+
+def test_the_gate_of_a_shared_expert_is_saved_in_floats_as_vllm_needs_it(tmp_path):
+    sizes = {"num_experts": 4, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+    convert(model := small_model("qwen2_moe", **sizes), scope="all")
+    model.save_pretrained(tmp_path)
+    assert load_file(tmp_path / "model.safetensors")["model.layers.0.mlp.shared_expert_gate.weight"].itemsize == 4
+    assert_fp8mm_loads(tmp_path, model)

@@ -51,7 +51,9 @@ class Format:
         """Returns the groups that a layer may be in, given the names of its weights."""
         names = [each.removesuffix(".weight") for each in weights]
         named = [group for group in self.groups if any(_matches(*pair) for pair in product(group.targets, names))]
-        return named or self.groups
+        # Patterns for experts may use names that neither the checkpoint nor the model has.
+        linear = [group for group in self.groups if "Linear" in group.targets and weights[-1].endswith(".weight")]
+        return named or linear or self.groups
 
     def read_grid(self, key: str, scale: Tensor, shape: Sequence[int], blocks: list[Block], flips: bool) -> Grid:
         """Reads the scale of a weight that has one of these blocks. One that `flips` is stored as [K, N]."""

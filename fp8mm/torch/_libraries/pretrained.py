@@ -192,7 +192,8 @@ class _Export:
                 kinds = {type(each).__name__ for each in converter.operations} if converter else {"Identity"}
                 if key in tied or kinds - {"Chunk"} != expected:
                     return False
-            return not is_rebuilt and not module._was_transposed
+            # vLLM takes only floats for the gate of a shared expert, which has one output.
+            return not is_rebuilt and not module._was_transposed and getattr(module, "out_features", None) != 1
 
         return holds
 
