@@ -53,6 +53,19 @@ class ShardedLinear(Linear):
         result: Tensor = y.to_local() if style.use_local_output else y
         return result
 
+    def _view(self, name: str) -> Tensor:
+        view: Any = super()._view(name)
+        if not _has_sharded_scale(self, self.axis):
+            view.refusal = "All ranks share this FP8 weight's scales. On every rank, assign to it or load a state dict."
+        return view  # type: ignore[no-any-return]
+
+    def _quantize(self, floats: Tensor) -> tuple[Tensor, Tensor]:
+        """A row that spans the ranks has one scale, so they quantize it together."""
+        if self.axis == 0 or self.block is not None or floats.is_meta:
+            return super()._quantize(floats)
+        codes, scale = super()._quantize(DTensor.from_local(floats.clone(), self.mesh, [Shard(1)]).full_tensor())
+        return codes.chunk(self.mesh.size(), 1)[self.mesh.get_local_rank()].clone(), scale
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, placement in _placements(self, self.axis).items():
@@ -66,10 +79,13 @@ class ShardedLinear(Linear):
         super()._load_from_state_dict(state_dict, prefix, *others)
 
 
+def _has_sharded_scale(layer: Linear, axis: int) -> bool:
+    return layer.weight_scale.dim() == 2 and (axis == 0 or layer.block is not None)
+
+
 def _placements(layer: Linear, axis: int) -> dict[str, Placement]:
-    scales_follow = layer.weight_scale.dim() == 2 and (axis == 0 or layer.block is not None)
     placements: dict[str, Placement] = {"weight": Shard(axis)}
-    placements["weight_scale"] = Shard(axis) if scales_follow else Replicate()
+    placements["weight_scale"] = Shard(axis) if _has_sharded_scale(layer, axis) else Replicate()
     if layer.bias is not None:
         placements["bias"] = Replicate() if axis else Shard(0)
     return placements

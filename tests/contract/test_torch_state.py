@@ -62,8 +62,36 @@ def test_a_distributed_checkpoint_loads_in_place(device, width, tmp_path):
 
 def test_a_write_to_part_of_an_entry_reaches_padded_experts(device):
     experts = Experts(2, 50, 8, device=device)
-    experts.state_dict()["gate_up_proj"][1].data.copy_(torch.ones(16, 50))
+    experts.state_dict()["gate_up_proj"][1].data.copy_(torch.ones(16, 50).to(torch.float8_e4m3fn))
     assert experts.gate_up_proj.sum((1, 2)).tolist() == [0, 800]
+
+
+@pytest.mark.parametrize("width", [64, 50])
+def test_an_entrys_codes_are_not_mixed_up_with_floats(device, width):
+    model, floats = fused(device, width), nn.Sequential(Pair(width)).to(device)
+    before, entry, new = copy.deepcopy(model.state_dict()), model.state_dict()["0.first.weight"], floats[0].first.weight
+    for write in entry.copy_, entry.data.copy_, lambda new: entry.__setitem__(0, new[0]):
+        with pytest.raises(ValueError, match="holds codes, which are not its values"):
+            write(new.detach())
+    with pytest.raises(RuntimeError, match="holds codes, which are not its values"):
+        floats.load_state_dict(model.state_dict(), strict=False)
+    assert_same_state(model.state_dict(), before)
+
+
+def test_codes_keep_their_scale_when_a_load_replaces_it(device):
+    layer = fused(device)[0].first
+    held, before = layer.weight, layer.weight.clone()
+    codes = torch.ones(32, 64).to(torch.float8_e4m3fn)
+    layer.load_state_dict({"weight": codes, "weight_scale": torch.tensor(0.5)}, strict=False)
+    assert torch.equal(held, before) and layer.weight.unique().tolist() == [0.5]
+
+
+def test_a_layer_that_became_a_float_one_dequantizes_codes():
+    layer = fused("cpu")[0].first
+    state, before = layer.state_dict(), layer.weight.clone()
+    layer.weight = nn.Parameter(torch.zeros(32, 64))
+    layer.load_state_dict(state)
+    assert torch.equal(layer.weight, before)
 
 
 @pytest.mark.parametrize("keys", [("weight", "weight_scale"), ("weight_scale", "weight")])
@@ -76,6 +104,7 @@ def test_codes_and_their_scale_may_come_apart_but_must_both_come(device, keys):
         loaded(x)
     with pytest.raises(RuntimeError, match="loaded without its scale, or its scale without it"):
         x @ loaded[0].second.weight.T
+    assert loaded.state_dict()[f"0.second.{keys[1]}"].is_meta
     loaded.load_state_dict(second, strict=False)
     assert torch.equal(loaded(x), saved(x))
 

@@ -128,12 +128,66 @@ def test_scaling_it_again_is_refused(device, dtype):
         lambda: layer.weight.float() * layer.weight_scale,
         lambda: layer.weight_scale.view(-1, 1) * layer.weight.to(torch.float64),
         lambda: layer.weight * layer.weight_scale,
+        lambda: layer.weight.float() * layer.weight_scale.bfloat16(),
+        lambda: layer.weight.half().mul_(layer.weight_scale.repeat_interleave(200, 1).half()),
         lambda: layer.weight.T.float() * layer.weight_scale.T,
         lambda: fp8mm.torch.dequantize(layer.weight, layer.weight_scale),
     ):
         with pytest.raises(ValueError, match="would apply twice"):
             scaled()
     assert torch.equal((layer.quantized.data.float() * layer.weight_scale).to(dtype), layer.weight)
+
+
+def test_what_was_taken_before_an_assignment_to_data_keeps_its_values(device):
+    layer, x = layer_on(device), torch.randn(3, 200, device=device)
+    before, old, state = layer(x), layer.weight.data, layer.state_dict()
+    for restore in lambda: setattr(layer.weight, "data", old), lambda: layer.load_state_dict(state):
+        layer.weight.data = torch.zeros(24, 200, device=device)
+        assert torch.equal(layer(x)[0], layer.bias)
+        restore()
+        assert torch.equal(layer(x), before)
+
+
+def test_a_write_to_memory_that_the_layer_has_left_is_refused(device):
+    held = (layer := layer_on(device)).weight
+    layer.weight = torch.ones(24, 200, device=device)
+    with pytest.raises(RuntimeError, match="Read its weight again"):
+        held.data.zero_()
+
+
+def test_a_view_or_a_gradient_of_a_weight_that_has_changed_is_refused(device):
+    layer = layer_on(device)
+    view, y = layer.weight.T[:5], layer(torch.randn(3, 200, device=device, requires_grad=True))
+    layer.weight.normal_()
+    with pytest.raises(RuntimeError, match="changed since this view"):
+        view.sum()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_a_float_parameter_cannot_take_it_as_its_data(device):
+    layer, floats = layer_on(device), nn.Linear(200, 24, device=device)
+    for data in layer.weight, layer.weight.data, layer.weight[:]:
+        with pytest.raises(TypeError, match=r"Pass layer\.weight\.clone"):
+            floats.weight.data = data
+    floats.weight.data = layer.weight.clone()
+    assert torch.equal(floats.weight, layer.weight)
+
+
+def test_a_parameter_is_refused_where_it_could_not_train():
+    with pytest.raises(TypeError, match="neither train nor share"):
+        Experts(2, 16, 16).down_proj = nn.Parameter(torch.ones(2, 16, 16))
+
+
+def test_a_square_weight_that_was_transposed_is_not_used_the_old_way():
+    conv = pytest.importorskip("transformers.pytorch_utils").Conv1D(16, 16)
+    convert(model := nn.Sequential(conv), scope="all")
+    layer, x = model[0], torch.randn(3, 16)
+    for use in lambda w: x @ w, lambda w: torch.addmm(conv.bias, x, w.data), lambda w: w.copy_(conv.weight):
+        with pytest.raises(ValueError, match=r"its float module's was \[K, N\]"):
+            use(layer.weight)
+    layer.load_state_dict({"weight": layer.weight, "bias": layer.bias})
+    assert (x @ layer.weight.T - conv(x)).norm() < 0.05 * conv(x).norm()
 
 
 def test_no_kernel_is_handed_a_null_address(device):
@@ -162,6 +216,10 @@ def test_functional_call_takes_floats_and_leaves_the_layer_as_it_was(device):
     layer, other, x = layer_on(device), nn.Linear(200, 24, device=device), torch.randn(3, 200, device=device)
     before = layer(x)
     assert torch.equal(torch.func.functional_call(layer, other.state_dict(), x), Linear.from_linear(other)(x))
+    for weight in torch.eye(24, 200, device=device), layer_on(device).weight:
+        other.load_state_dict({"weight": weight, "bias": layer.bias})
+        result = torch.func.functional_call(layer, {"weight": weight}, x)
+        torch.testing.assert_close(result, Linear.from_linear(other)(x))
     assert torch.equal(layer(x), before)
 
 

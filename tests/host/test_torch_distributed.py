@@ -25,7 +25,8 @@ def run_on_two_ranks(check, folder):
 
 
 def test_tensor_parallel_layers_and_a_replaced_layer_under_distributed_data_parallel(tmp_path):
-    run_on_two_ranks("check_tensor_parallel check_replaced_layer check_first_ranks_weights", tmp_path)
+    checks = "check_tensor_parallel check_writes_to_a_shard check_replaced_layer check_first_ranks_weights"
+    run_on_two_ranks(checks, tmp_path)
 
 
 def test_training_under_distributed_data_parallel_and_fsdp2(tmp_path):

@@ -11,10 +11,10 @@ from torch import distributed, nn
 from torch.distributed import checkpoint
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import Replicate
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import parallelize_module
 
-from fp8mm.torch import Experts, Linear, convert, convert_for_training
+from fp8mm.torch import Experts, Linear, convert, convert_for_training, quantize
 from fp8mm.torch.parallel import ColwiseParallel, RowwiseParallel
 
 
@@ -145,6 +145,20 @@ def check_tensor_parallel(rank):
         assert torch.equal(empty(x), sharded(x))
     with pytest.raises(ValueError, match=r"in_features is 384; .* a multiple of 256"):
         parallelize_module(Linear(384, 8, block=(128, 128)), mesh, RowwiseParallel())
+
+
+def check_writes_to_a_shard(rank):
+    """The ranks' halves of each row differ in size, and the state dict has only one scale for the row."""
+    mesh, new = init_device_mesh("cpu", (2,)), mlp()[0].weight.detach() * torch.arange(256)
+    layer = parallelize_module(Linear(256, 512, bias=False), mesh, RowwiseParallel())
+    layer.load_state_dict({"weight": distribute_tensor(new, mesh, [Shard(1)])})
+    codes, scale = quantize(new)
+    assert torch.equal(layer.weight_scale, scale)
+    assert torch.equal(layer.quantized.data.float(), codes.float().chunk(2, 1)[rank])
+    with pytest.raises(RuntimeError, match="All ranks share"):
+        layer.weight.data.copy_(new[:, :128])
+    with pytest.raises(RuntimeError, match="cannot be sent or received in place"):
+        distributed.broadcast(layer.weight.data, 0)
 
 
 def check_fused_llama(rank):

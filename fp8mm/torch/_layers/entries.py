@@ -1,4 +1,4 @@
-"""Entries of a state dict for what a layer cannot hand over as it is.
+"""Entries of a state dict: FP8 codes, and whatever else a layer cannot hand over as it is.
 
 Savers want contiguous tensors with a storage each, and loaders such as torch.distributed.checkpoint write in place.
 """
@@ -14,16 +14,23 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 
 class Entry(Tensor):
-    """An ordinary tensor that passes on what is done to it, or to a view of it. Its copies are plain tensors."""
+    """An ordinary tensor that passes on what is done to it, or to a view of it. Its copies are plain tensors.
+
+    It refuses to be mixed up with floats, which a copy in either direction would do silently.
+    """
 
     _after_write: Callable[[], object] | None
     _owner: Tensor | None  # This is the tensor that the allocator knows the memory by.
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        entries = [each for each in tree_leaves((args, kwargs)) if type(each) is cls]
         with torch._C.DisableTorchFunctionSubclass():
+            if torch.compiler.is_compiling():
+                return func(*args, **kwargs or {})
+            name, operands = getattr(func, "__name__", ""), tree_leaves((args, kwargs))
+            entries = [each for each in operands if type(each) is cls]
+            if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
+                _refuse_floats(tree_leaves(args[:1]), operands)
             if name == "__deepcopy__":
                 return args[0].clone()
             if name in ("__reduce_ex__", "__repr__"):
@@ -44,11 +51,11 @@ ForkingPickler.register(Entry, lambda entry: reduce_tensor(entry.as_subclass(Ten
 
 
 def entry_for(buffer: Tensor) -> Tensor:
-    """Returns the buffer itself, unless its rows are padded or it is a part of fused layers' tensor."""
+    """Returns the buffer's own memory, unless its rows are padded."""
     if type(buffer) is not Tensor or buffer.is_meta:
         return buffer.contiguous()
     if owns_storage(buffer) and buffer.is_contiguous():
-        return buffer
+        return _link(buffer, None, None) if buffer.itemsize == 1 else buffer
     if not (buffer.is_cuda and buffer.is_contiguous()):
         return copy_for(buffer, buffer.copy_)
     # A copy of the fused weights might not fit on the GPU. Unlike the host's, a GPU's storage never moves.
@@ -73,6 +80,17 @@ def copy_for(value: Tensor, write: Callable[[Tensor], object]) -> Tensor:
 def owns_storage(tensor: Tensor) -> bool:
     extent = len(tensor) * tensor.stride(0) * tensor.itemsize if tensor.dim() else tensor.itemsize
     return tensor.untyped_storage().nbytes() <= max(extent, tensor.nbytes)
+
+
+def _refuse_floats(targets: list[Any], operands: list[Any]) -> None:
+    tensors = [each for each in operands if isinstance(each, Tensor) and each.is_floating_point()]
+    has_codes = any(type(each) is Entry and each.itemsize == 1 for each in tensors)
+    writes_weight = any(type(each) in (Entry, torch.nn.Parameter) for each in targets)
+    if has_codes and writes_weight and any(each.itemsize > 1 for each in tensors):
+        raise ValueError(
+            "A state dict's FP8 weight holds codes, which are not its values. To write floats, use load_state_dict or "
+            "layer.weight.copy_. To read floats, use layer.weight."
+        )
 
 
 def _link(tensor: Tensor, after_write: Callable[[], object] | None, owner: Tensor | None) -> Entry:

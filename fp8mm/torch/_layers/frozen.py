@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
+from weakref import ref
 
 import torch
 from torch import Tensor, nn
@@ -52,13 +53,12 @@ class FrozenModule(nn.Module):
         scale = self._buffers[f"{name}_scale"]
         if codes.dtype is E4M3:
             return codes, scale
-        if type(codes) is Weight:
+        if type(codes) is Weight and not torch.compiler.is_compiling() and codes.layer() is self:
             codes = codes.codes
-        elif _are_codes(codes):
+        elif type(codes) is not Weight and _are_codes(codes) and not _is_pattern(codes):
             codes = codes.to(E4M3)
         else:  # These are real values, which may be here for just one call.
-            codes, scale = quantize(codes, block=self.block)
-            return codes, scale
+            return self._quantize(codes)
         if not torch.compiler.is_compiling():
             self._buffers[name] = codes
         return codes, scale
@@ -80,35 +80,51 @@ class FrozenModule(nn.Module):
         if name not in self._buffers:
             raise AttributeError(name)
         codes, scale = self._codes_and_scale(name)
+        if (buffer := self._buffers[name]) is not None and buffer.dtype is not E4M3 and type(buffer) is not Weight:
+            return buffer  # A write to the codes of these floats would be lost.
         if name in self._awaited or f"{name}_scale" in self._awaited:  # Its shape may be read, but not its values.
             scale = scale.to("meta")
-        return Weight(codes, scale, self.block, self._float_dtype)
+        is_ambiguous = self._was_transposed and codes.shape[-1] == codes.shape[-2]
+        view = Weight(codes, scale, self.block, self._float_dtype, is_ambiguous)
+        if not torch.compiler.is_compiling():
+            view.layer, view.key = ref(self), name
+        return view
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in getattr(self, "_awaited", ()):
-            self._awaited = tuple(key for key in self._awaited if key != name)
-        if name in vars(self).get("_buffers", ()) and name in self.weight_names:
-            self._assign(name, value)
-        else:
+        if name not in vars(self).get("_buffers", ()):
             super().__setattr__(name, value)
+            return
+        if name not in self.weight_names:
+            super().__setattr__(name, value.detach() if isinstance(value, nn.Parameter) else value)
+        elif not isinstance(value, Tensor):
+            raise TypeError(f"{name} is given a {type(value).__name__}; it must be a tensor.")
+        elif isinstance(value, nn.Parameter) and value.itemsize > 1 and type(value) is not Weight:
+            raise TypeError(
+                f"{name} is given a parameter, which this {type(self).__name__} could neither train nor share. Use "
+                "fp8mm.torch.convert_for_training, or assign the parameter's detach() as [N, K] to quantize it."
+            )
+        else:
+            self._assign(name, value)
+        self._awaited = tuple(key for key in self._awaited if key != name)
 
     def _assign(self, name: str, value: Tensor) -> None:
         """Takes codes, another layer's weight, or floats."""
-        if not isinstance(value, Tensor):
-            raise TypeError(f"{name} is given a {type(value).__name__}; it must be a tensor.")
         if value.dtype == E4M3:
-            self._buffers[name] = value.detach() if isinstance(value, nn.Parameter) else value
+            self._buffers[name] = value.detach().as_subclass(Tensor) if type(value) in (nn.Parameter, Entry) else value
             return
-        if value.shape != (shape := self._view(name).shape):
-            raise ValueError(f"{name} is given shape {tuple(value.shape)}; it must be {tuple(shape)}.")
-        is_alike = type(value) is Weight and value.block == self.block
-        pair = (value.codes, value.scale) if is_alike else self._quantize(value)  # type: ignore[attr-defined]
-        self._buffers[name], self._buffers[f"{name}_scale"] = pair
-        self._awaited = tuple(key for key in self._awaited if key != f"{name}_scale")
+        if value.shape != (present := self._view(name)).shape:
+            raise ValueError(f"{name} is given shape {tuple(value.shape)}; it must be {tuple(present.shape)}.")
+        if was_captured(self._codes_and_scale(name)[0]):  # A CUDA graph would go on reading the old memory.
+            present.copy_(value)
+            return
+        self._buffers[name], self._buffers[f"{name}_scale"] = self._quantize(value.detach())
+        self._awaited = tuple(key for key in self._awaited if key not in (name, f"{name}_scale"))
+        self._align_weights()
 
-    def _quantize(self, floats: Tensor, device: torch.device | None = None) -> tuple[Tensor, Tensor]:
-        floats = (floats.detach() if type(floats) in (Tensor, nn.Parameter) else floats.detach().clone()).to(device)
-        codes, scale = quantize(floats, block=self.block)
+    def _quantize(self, floats: Tensor) -> tuple[Tensor, Tensor]:
+        if type(floats) is Weight and floats.block == self.block and floats.scale.is_meta == floats.is_meta:
+            return floats.codes, floats.scale
+        codes, scale = quantize(floats if type(floats) in (Tensor, nn.Parameter) else floats.clone(), block=self.block)
         return codes, scale
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -138,6 +154,7 @@ class FrozenModule(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in self.weight_names:
             for key, buffer in zip((name, f"{name}_scale"), self._codes_and_scale(name), strict=True):
+                buffer = buffer.to("meta") if key in self._awaited else buffer  # It does not belong with its partner.
                 destination[prefix + key] = buffer if keep_vars else entry_for(buffer.detach())
 
     def _read_scales(self, entries: dict[str, Any]) -> dict[str, Tensor]:
@@ -155,9 +172,12 @@ class FrozenModule(nn.Module):
         except CheckpointError as error:
             others[-1].append(f"{prefix}{error}")
             return
-        for name, scale in scales.items():
-            if (old := self._buffers[name]) is None or old.shape != scale.shape:
-                self._buffers[name] = torch.empty_like(scale, device=self._view(self.weight_names[0]).device)
+        for key, scale in scales.items():
+            if (old := self._buffers[key]) is None or old.shape != scale.shape:
+                if (name := key.removesuffix("_scale")) in self.weight_names:
+                    # Whoever shares the old scale keeps the codes that belong with it.
+                    self._buffers[name] = self._codes_and_scale(name)[0].clone()
+                self._buffers[key] = torch.empty_like(scale, device=self._view(self.weight_names[0]).device)
         for name in self.weight_names:
             # The shards of a checkpoint can part a weight from its scale, so the two may come in either order.
             pair = {name, f"{name}_scale"}
@@ -176,10 +196,9 @@ class FrozenModule(nn.Module):
         scales = [value for key, value in entries.items() if key.startswith((f"{name}_scale", "scale"))]
         is_float = weight.is_floating_point() and weight.itemsize > 1
         if is_float and scales:  # set_model_state_dict fills in what a checkpoint lacks from the layer itself.
-            is_float = all(_are_equal(each, self._buffers[f"{name}_scale"]) for each in scales) and not _are_codes(
-                weight
-            )
-        if is_float and self._was_transposed and weight.dim() > 1:
+            own = self._buffers[f"{name}_scale"]
+            is_float = all(_are_equal(each, own) for each in scales) and not _are_codes(weight)
+        if is_float and self._was_transposed and weight.dim() > 1 and type(weight) is not Weight:
             weight = weight.mT
         if weight.shape != present.shape:
             raise CheckpointError(
@@ -187,7 +206,8 @@ class FrozenModule(nn.Module):
             )
         if is_float:
             device = weight.device if assigns or present.is_meta else present.device
-            entries[name], entries[f"{name}_scale"] = self._quantize(weight, device)
+            entries[name], entries[f"{name}_scale"] = self._quantize(weight.detach().to(device))
+            self._float_dtype = weight.dtype if assigns else self._float_dtype
 
     def _refuse_if_captured(self, key: str) -> None:
         if any(was_captured(self._codes_and_scale(name)[0]) for name in self.weight_names):
@@ -214,6 +234,11 @@ def zero_weight(shape: Sequence[int], device: torch.device | str | None) -> Tens
 
 def _are_codes(values: Tensor) -> bool:
     return values.is_meta or torch.equal(values.to(E4M3).to(values.dtype), values)
+
+
+def _is_pattern(values: Tensor) -> bool:
+    """FP8 also holds an identity, a mask or ternary weights exactly. Codes are larger, or have more kinds of values."""
+    return not values.is_meta and bool(values.any()) and float(values.abs().max()) <= 8 and len(values.unique()) <= 17
 
 
 def _are_equal(given: Tensor, own: Any) -> bool:

@@ -17,6 +17,7 @@ from fp8mm.torch._formats.checkpoints import BLOCK_SCALE_KEY, ZERO_POINT_KEY, re
 from fp8mm.torch._formats.scales import AMAX_LIMIT_KEY
 from fp8mm.torch._layers.entries import copy_for
 from fp8mm.torch._layers.frozen import FrozenModule, parse_block
+from fp8mm.torch._layers.left_in_float import accept_codes
 from fp8mm.torch._layers.shared_input import SharedInput, is_undisturbed
 from fp8mm.torch._layers.weight import E4M3, Weight
 from fp8mm.torch._ops.capture import is_capturing, was_captured
@@ -123,6 +124,7 @@ class Linear(FrozenModule, nn.Linear):
             self._buffers.clear()
             self.__class__ = nn.Linear  # type: ignore[assignment]
             setattr(self, name, value)
+            accept_codes(self)
         else:
             super().__setattr__(name, value)
 

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from fp8mm.torch._layers.frozen import FrozenModule
+from fp8mm.torch._layers.weight import may_be_data
 from fp8mm.torch._libraries import adapters, big_models, data_parallel, parameter_adapters, pretrained
 
 _METHODS = (
@@ -32,15 +33,19 @@ _METHODS = (
 
 def integrate() -> None:
     """Imports nothing. A library that is imported later is seen when it builds a module."""
-    _watch_registrations()
+    _hook_pytorch()
     for module, owner, name, wrapper in _METHODS:
         if (cls := getattr(sys.modules.get(module), owner, None)) is not None:
             _wrap(cls, name, wrapper)
 
 
 @cache
-def _watch_registrations() -> None:
+def _hook_pytorch() -> torch.library.Library:
+    """The cache keeps the library alive. Only calls with subclasses of Tensor, or under a mode, have its key."""
     nn.modules.module.register_module_module_registration_hook(_on_registration)
+    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    library.impl("_has_compatible_shallow_copy_type", may_be_data, "PythonTLSSnapshot")  # type: ignore[no-untyped-call]
+    return library
 
 
 def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
