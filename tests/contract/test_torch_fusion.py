@@ -53,11 +53,30 @@ class Aliasing(Attention):
         return (q * self.k(x))[:, :40]
 
 
+class Stopping(Attention):
+    def forward(self, x):
+        q = self.q(x)
+        with torch.no_grad():
+            k = self.k(x)
+        return q * k
+
+
+class Scaling(Attention):
+    def forward(self, x):
+        q, k = self.q(x), self.k(x)
+        return q.mul_(2) + k
+
+
 class Configurable(Mlp):
     """`between` takes the module and the hidden values."""
 
     factor = 1.0
 
+    def forward(self, x):
+        return self.w2(type(self).between(self, self.act(self.w1(x)) * self.w3(x)))
+
+
+class Helped(Mlp):
     def forward(self, x):
         return self.w2(self.between(self.act(self.w1(x)) * self.w3(x)))
 
@@ -127,6 +146,33 @@ def test_a_forward_that_only_looks_like_a_gated_mlp_computes_what_it_says(device
     assert_near(fused.half()(x.half()).float(), plain.half()(x.half()).float())
 
 
+def test_a_gated_mlp_keeps_what_its_forward_records(device, x):
+    kind = type("Kind", (Configurable,), {"between": lambda self, h: setattr(self, "hidden", h) or h})
+    fused, _ = fused_and_plain(device, [kind])
+    fused(x)
+    assert fused[0].hidden.shape == (9, 128)
+
+
+@pytest.mark.parametrize("patched", ["method", "class"])
+def test_a_gated_mlp_follows_a_patch(device, x, patched):
+    kind = type("Kind", (Helped if patched == "method" else Mlp,), {"between": lambda self, h: h})
+    fused, plain = fused_and_plain(device, [kind])
+    compiled = torch.compile(fused, fullgraph=True, backend="eager")
+    assert_near(compiled(x), plain(x))
+    if patched == "class":
+        kind.forward = Clamping.forward
+    else:
+        fused[0].between = plain[0].between = torch.neg
+    for model in fused, compiled:
+        assert_near(model(x * 9), plain(x * 9))
+
+
+@pytest.mark.parametrize("kind", [Stopping, Scaling])
+def test_shared_layers_keep_their_gradients(device, x, kind):
+    row = x[:1].requires_grad_()
+    assert_near(*(torch.autograd.grad(model(row).sum(), row)[0] for model in fused_and_plain(device, [kind])))
+
+
 @pytest.mark.parametrize("between", ["clamps in float16", "multiplies by an attribute"])
 def test_a_subclass_that_only_looks_like_a_linear_layer_is_left(between):
     members = {"factor": 1.0, "forward": lambda self, x: BETWEEN[between](self, nn.Linear.forward(self, x))}
@@ -144,10 +190,12 @@ def test_many_rows_are_quantized_once_and_never_copied_apart(device, block):
     assert [graphs[0].count(word) for word in ("fp8mm.quantize", "fp8mm.matmul", "contiguous()")] == [1, 3, 0]
 
 
-@pytest.mark.parametrize("rows", [9, 2000])
-def test_an_input_that_changes_under_another_name_is_read_again(device, rows):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("rows", [1, 2000])
+def test_an_input_that_changes_under_another_name_is_read_again(device, rows, mode):
     fused, plain = fused_and_plain(device, [Aliasing])
-    assert torch.equal(fused(x := torch.randn(rows, 40, device=device)), plain(x))
+    with mode():
+        assert torch.equal(fused(x := torch.randn(rows, 40, device=device)), plain(x))
 
 
 def test_compiled_code_follows_an_assignment_to_data(device, x):

@@ -71,8 +71,9 @@ def test_skip(skip, left):
 
 
 def test_mistakes_in_converts_arguments_are_pointed_out():
-    with pytest.warns(UserWarning, match="'proj', which matches no linear layer"):
-        convert(language_model(), skip="proj")
+    with pytest.raises(ValueError, match="'proj', which matches no module"):
+        convert(model := language_model(), skip=["embed", "proj"])
+    assert fp8_names(model) == []
     with pytest.raises(TypeError, match="skip holds None"):
         convert(language_model(), skip=None)
     with pytest.raises(TypeError, match="from_linear"):
@@ -143,6 +144,38 @@ def test_a_layer_with_members_of_its_own_is_left(member):
     keys = set(model.state_dict())
     assert convert(model).skipped == {"0": "it holds extra, which would be lost"}
     assert keys <= set(model.state_dict())
+
+
+def test_a_layers_settings_and_its_hooks_for_loading_are_not_lost():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    model[0].multiplier = 3
+    model[1].register_load_state_dict_pre_hook(lambda *_: None)
+    assert convert(model).skipped == {"1": "it has hooks, which would be lost"}
+    assert model[0].multiplier == 3
+
+
+def test_every_layer_of_a_router_stays_in_float_beside_a_holder_of_experts():
+    experts = nn.ModuleDict({"block": nn.ModuleDict(), "head": nn.Linear(8, 8)})
+    experts.block.gate = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 3))
+    experts.block.experts = nn.Module()
+    experts.block.experts.local = nn.ModuleList(nn.Linear(8, 8) for _ in range(3))
+    assert list(convert(experts).skipped) == ["block.gate.0", "block.gate.2"]
+
+
+@pytest.mark.parametrize(("setting", "converts"), [(None, True), ("capacity", False), ("factor", False)])
+def test_experts_with_a_setting_that_a_probe_would_miss_are_left(setting, converts):
+    class Stack(nn.Module):
+        capacity, factor = 100, 1.0
+
+        def forward(self, x, ids, shares):
+            gate, up = torch.einsum("tk,tsnk->tsn", x, self.gate_up_proj[ids]).chunk(2, -1)
+            y = torch.einsum("tsk,tsnk->tsn", nn.functional.silu(gate) * up, self.down_proj[ids])
+            y = (y * shares[..., None]).sum(1)
+            return y[: self.capacity] if setting == "capacity" else y * self.factor if setting else y
+
+    stack = Stack()
+    stack.gate_up_proj, stack.down_proj = nn.Parameter(torch.ones(3, 32, 8)), nn.Parameter(torch.ones(3, 8, 16))
+    assert bool(convert(nn.Sequential(stack), scope="all").converted) == converts
 
 
 def test_a_float64_model_stays_float64():

@@ -78,7 +78,7 @@ def fuse(model: nn.Module) -> None:
             if not fusion.groups:
                 continue
         vars(parent)["_fusion"] = fusion
-        parent.__class__ = _fused_class(type(parent))  # type: ignore[arg-type]
+        parent.__class__ = _fused_class(type(parent), type(parent).forward)  # type: ignore[arg-type]
 
 
 def _can_share(layers: Sequence[Linear]) -> bool:
@@ -101,11 +101,13 @@ def _share(layers: Sequence[Linear]) -> SharedInput:
 
 
 @cache
-def _fused_class(base: Any) -> Any:
+def _fused_class(base: Any, judged: Any) -> Any:
     """The subclass has its base's name, since transformers and accelerate look up a module's class by that."""
 
     def forward(self: Any, *arguments: Tensor, **options: Any) -> Any:
-        return self._fusion.run(self, base.forward, arguments, options)
+        if base.forward is not judged:  # A program has patched the class since.
+            return base.forward(self, *arguments, **options)
+        return self._fusion.run(self, judged, arguments, options)
 
     def reduce(self: Any, _protocol: int) -> tuple[Any, ...]:
         return _new_fused, (base,), self.__getstate__()
@@ -116,6 +118,6 @@ def _fused_class(base: Any) -> Any:
     return type(base)(base.__name__, (base,), members)
 
 
-def _new_fused(base: type) -> Any:
+def _new_fused(base: Any) -> Any:
     """Pickles name this function, since they cannot name the subclass."""
-    return object.__new__(_fused_class(base))
+    return object.__new__(_fused_class(base, base.forward))

@@ -5,6 +5,7 @@ import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,7 +37,8 @@ def tokens(width: int) -> Tensor:
 
 def with_parameters(module: nn.Module, **parameters: Tensor | None) -> nn.Module:
     result = object.__new__(type(module))
-    vars(result).update({name: copy.copy(value) if name[0] == "_" else value for name, value in vars(module).items()})
+    for name, value in vars(module).items():  # A probe must not add to the module's own lists.
+        vars(result)[name] = copy.copy(value) if name[0] == "_" or type(value) is list else value
     vars(result)["_parameters"] = parameters
     return result
 
@@ -58,7 +60,10 @@ def agrees(probe: nn.Module, formula: Callable[..., Tensor], *inputs: Tensor) ->
 
 
 def operations(probe: nn.Module, *inputs: Tensor) -> Counter[str] | None:
-    """Counts by name what the forward performs, less casts, or None if that depends on the floating type."""
+    """Counts by name what the forward performs, less casts, or None if that depends on the floating type.
+
+    It is None too if the forward keeps something on the module, which no shortcut would do.
+    """
     names = Counter[str]()
     for training in True, False:
         runs = []
@@ -67,10 +72,13 @@ def operations(probe: nn.Module, *inputs: Tensor) -> Counter[str] | None:
             typed, arguments = with_parameters(probe, **cast), [each.clone() for each in inputs]
             typed.training = training
             arguments = [each.to(dtype) if each.is_floating_point() else each for each in arguments]
+            before = dict(vars(typed))
             try:
                 with _Recorder() as recorder:
                     _forward(typed, *arguments)
             except Exception:
+                return None
+            if any(name not in before or value is not before[name] for name, value in vars(typed).items()):
                 return None
             runs.append(recorder.calls)
         if any(run != runs[0] for run in runs):
@@ -79,8 +87,8 @@ def operations(probe: nn.Module, *inputs: Tensor) -> Counter[str] | None:
     return names
 
 
-def attributes_read(probe: nn.Module, *inputs: Tensor) -> dict[tuple[str, str], Any]:
-    """Returns the plain attributes that the forward reads, by the name of a child, or "" for itself, and their own."""
+def attributes_read(probe: nn.Module, *inputs: Tensor, method: str = "") -> dict[tuple[str, str], Any]:
+    """Returns the attributes that a method or else the forward reads, by a child's name or "", and their own."""
     reads: set[tuple[str, str]] = set()
 
     def watched(module: Any, path: str) -> nn.Module:
@@ -95,14 +103,12 @@ def attributes_read(probe: nn.Module, *inputs: Tensor) -> dict[tuple[str, str], 
     whole = watched(probe, "")
     whole._modules.update({name: watched(child, name) for name, child in probe.named_children()})
     for whole.training in True, False:
-        _forward(whole, *(each.clone() for each in inputs))
+        (getattr(whole, method) if method else partial(_forward, whole))(*(each.clone() for each in inputs))
     values = {}
     for path, name in sorted(reads):
         owner = probe.get_submodule(path)
-        value = getattr(owner, name, None)
-        is_own_method = inspect.ismethod(value) and value.__self__ is owner
-        if not is_own_method and name not in {*_MODULE_MEMBERS, *owner._modules, *owner._parameters}:
-            values[path, name] = value
+        if name not in {*_MODULE_MEMBERS, *owner._modules, *owner._parameters}:
+            values[path, name] = getattr(owner, name, None)
     return values
 
 

@@ -7,6 +7,7 @@ since only those cannot agree on a probe and differ elsewhere. This needs none o
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from inspect import ismethod
 from itertools import permutations
 from typing import Any
 
@@ -70,7 +71,9 @@ def computes_linear(layer: Any) -> bool:
             return False
         performed = operations(probe, x)
         is_plain = performed is not None and performed.keys() <= _PRODUCTS | _RESHAPES
-        return is_plain and {name for _, name in attributes_read(probe, x)} <= _KEPT_BY_LINEAR
+        return is_plain and all(
+            name in _KEPT_BY_LINEAR or ismethod(value) for (_, name), value in attributes_read(probe, x).items()
+        )
 
 
 def experts_form(module: nn.Module) -> ExpertsForm | None:
@@ -115,7 +118,20 @@ def _computes_experts(module: nn.Module, form: ExpertsForm, has_bias: bool) -> b
         probe, inputs = with_parameters(module, **parameters), (x, ids, random(*ids.shape))
         if not agrees(probe, formula, *inputs) or (performed := operations(probe, *inputs)) is None:
             return False
+        # A capacity or a factor may do nothing on a probe. Those that an activation reads stay in force.
+        settings = attributes_read(probe, *inputs).items()
+        if callable(form.activation):
+            name = "_apply_gate" if gated else "act_fn"
+            inner = attributes_read(probe, random(1, first.shape[1]), method=name)
+            settings = {key: value for key, value in settings if key not in inner}.items()
+        sizes = {*module.get_parameter("down_proj").shape, *getattr(module, form.first_name).shape}
+        if not all(_is_structural(value, sizes) for _, value in settings):
+            return False
         return callable(form.activation) or not performed.keys() & _LIMITS
+
+
+def _is_structural(value: object, sizes: set[int]) -> bool:
+    return isinstance(value, bool | str | None) or callable(value) or (isinstance(value, int) and value in sizes)
 
 
 def gated_form(module: nn.Module) -> GatedForm | None:
@@ -150,9 +166,12 @@ def _confirmed(module: nn.Module, form: GatedForm) -> GatedForm | None:
             return None
         if (performed := operations(probe, x)) is None or performed.pop("relu", 0) > (form.activation == "relu"):
             return None
-        reads = tuple((*key, value) for key, value in attributes_read(probe, x).items() if key[0] not in layers)
-    # Whatever could change inside, such as a configuration, cannot be checked on each call.
-    is_checkable = all(isinstance(value, float | int | str | None) or callable(value) for *_, value in reads)
+        found = [(*key, value) for key, value in attributes_read(probe, x).items() if key[0] not in layers]
+    reads = tuple((path, name, value) for path, name, value in found if not (path and ismethod(value)))
+    # Whatever could change inside, such as a configuration or a helper method, cannot be checked on each call.
+    is_checkable = all(
+        isinstance(value, float | int | str | None) or (callable(value) and not ismethod(value)) for *_, value in reads
+    )
     return replace(form, reads=reads) if is_checkable and performed.keys() <= _PRODUCTS | _SMOOTH | _SPLITS else None
 
 

@@ -11,11 +11,13 @@ def routers(model: nn.Module) -> Iterator[int]:
         for name, child in block.named_children():
             if "router" in f"{name} {type(child).__name__}".lower() and not _holds_experts(child):
                 yield from map(id, child.modules())
-            if count := _count_of_experts(child):
+            # A module that is called experts may only hold their list.
+            holders = [child, *child.children()] if "expert" in name.lower() else [child]
+            if count := next(filter(None, map(_count_of_experts, holders)), 0):
                 for other_name, other in block.named_children():
                     is_named = "expert" in name.lower() or any(word in other_name.lower() for word in ("gat", "rout"))
                     if other is not child and (is_named or not _is_list(child)):
-                        yield from (id(each) for each in _nearby(other) if getattr(each, "out_features", 0) == count)
+                        yield from _choosers(other, count)
 
 
 def _is_list(module: nn.Module) -> bool:
@@ -35,5 +37,8 @@ def _holds_experts(module: nn.Module) -> bool:
     return any(map(_count_of_experts, module.modules()))
 
 
-def _nearby(module: nn.Module) -> list[nn.Module]:
-    return [module, *module.children()]
+def _choosers(module: nn.Module, count: int) -> list[int]:
+    """In a sequence that ends with an output for each expert, every layer takes part in the choice."""
+    layers = [each for each in (module, *module.children()) if hasattr(each, "out_features")]
+    is_sequence = isinstance(module, nn.Sequential) and layers and layers[-1].out_features == count
+    return [id(each) for each in layers if is_sequence or each.out_features == count]

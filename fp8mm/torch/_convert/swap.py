@@ -1,9 +1,9 @@
 """Swaps a model's layers for FP8 ones."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from fnmatch import fnmatchcase
+from inspect import ismethod
 from typing import Any, TypeAlias
 
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from fp8mm.torch._convert.report import Conversion, bytes_of, float_matrices
 from fp8mm.torch._convert.routers import routers
 from fp8mm.torch._layers.experts import Experts, may_be_experts
 from fp8mm.torch._layers.frozen import FrozenModule, parse_block
-from fp8mm.torch._layers.left_in_float import accept_codes
+from fp8mm.torch._layers.left_in_float import accept_codes, accepts_codes
 from fp8mm.torch._layers.linear import Linear
 from fp8mm.torch._layers.training import TrainingExperts, TrainingLinear
 from fp8mm.torch._libraries.adapters import adopt_all, reasons_from_adapters
@@ -40,7 +40,7 @@ def convert(
     """Replaces the `nn.Linear` layers of `model` with `Linear`, in place, freeing each before quantizing the next.
 
     skip: the layers to leave, in place of the default. Either a function of a layer's name and the layer, or glob
-        patterns for whole parts of the dotted name: "down_proj", "layers.0", "mlp.*_proj".
+        patterns for whole parts of the dotted name: "down_proj", "layers.0", "mlp.*_proj". Each must match.
     scope: "all" also converts experts, transformers' `Conv1D`, and subclasses of `nn.Linear` that compute the same.
         It then fuses gated MLPs, and layers that share an input.
     block: (128, 128) or (1, 128), which gives a scale to each such block of a weight, and not to each row.
@@ -69,12 +69,11 @@ def choose(
 
     Only names are kept, since a reference to a layer would keep its weight alive until the end.
     """
-    aliases = _names_by_layer(model)
-    is_skipped = _matcher(skip, aliases)
+    is_skipped = _matcher(skip, model)
     sharers = {} if untie else _weight_sharers(model)
     by_id = reasons_to_stay(model)
     chosen, skipped, out_of_scope = [], {}, {}
-    for names in aliases:
+    for names in _names_by_layer(model):
         layer = model.get_submodule(names[0])
         reasons = (_reason_to_leave(model, name, scope, is_skipped, sharers) for name in names)
         if scope == "linear" and not isinstance(layer, nn.Linear):
@@ -100,6 +99,9 @@ def replacement(layer: nn.Module, block: tuple[int, int] | None, accumulation: s
         return _quantize_experts(layer, block=block, accumulation=accumulation, fp8_backward=fp8_backward)
     result = Linear._from_weight(layer, linear_weight(layer), block=block, accumulation=accumulation, **for_linear)
     result._was_transposed = not isinstance(layer, nn.Linear)
+    # A model may keep settings on its layers. A method among them would keep the float layer alive.
+    notes = {name: value for name, value in vars(layer).items() if not ismethod(value) and not hasattr(result, name)}
+    vars(result).update(notes)
     return result
 
 
@@ -132,7 +134,7 @@ def check_model_and_skip(model: object, skip: object, for_one_layer: str) -> Non
 def layers_and_skips(model: nn.Module, skip: str | Iterable[str] | _Predicate) -> list[tuple[list[str], bool]]:
     """Returns the names of each float or FP8 layer, and whether `skip` names it."""
     aliases = _names_by_layer(model, with_fp8=True)
-    is_skipped = _matcher(skip, aliases)
+    is_skipped = _matcher(skip, model)
     return [(names, any(is_skipped(name, model.get_submodule(name)) for name in names)) for names in aliases]
 
 
@@ -147,10 +149,10 @@ def _names_by_layer(model: nn.Module, with_fp8: bool = False) -> list[list[str]]
     return list(names.values())
 
 
-def _matcher(skip: str | Iterable[str] | _Predicate, aliases: list[list[str]]) -> _Predicate:
+def _matcher(skip: str | Iterable[str] | _Predicate, model: nn.Module) -> _Predicate:
     if callable(skip):
         return skip
-    names = [name for each in aliases for name in each]
+    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
     patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
     matched = set()
     for pattern in patterns:
@@ -158,7 +160,10 @@ def _matcher(skip: str | Iterable[str] | _Predicate, aliases: list[list[str]]) -
             raise TypeError(f"skip holds {pattern!r}; it must hold names or glob patterns. Pass () to skip nothing.")
         matches = {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
         if not matches and pattern != _HEAD:
-            warnings.warn(f"skip holds {pattern!r}, which matches no linear layer of the model.", stacklevel=4)
+            raise ValueError(
+                f"skip holds {pattern!r}, which matches no module of the model. A pattern is a glob for whole parts of "
+                'a module\'s dotted name, such as "down_proj" or "layers.0".'
+            )
         matched |= matches
     return lambda name, _layer: name in matched
 
@@ -186,7 +191,8 @@ def _reason_to_leave(
     if isinstance(parent, nn.MultiheadAttention):
         return f"{type(parent).__name__} reads its weight without calling it"
     hooks = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
-    if any(hooks) or "forward" in vars(layer):
+    loading = len(layer._load_state_dict_pre_hooks) > accepts_codes(layer) or layer._load_state_dict_post_hooks
+    if any(hooks) or loading or layer._state_dict_hooks or layer._state_dict_pre_hooks or "forward" in vars(layer):
         return "it has hooks, which would be lost"
     if reason := _reason_by_kind(layer, scope):
         return reason

@@ -143,8 +143,11 @@ class SharedInput:
         # The compiler drops the copies below, and autograd gains one backward product. A single row needs no copy.
         if has_few_rows and (needs_operator((x,)) or rows == 1):
             whole = self.multiply(x, layer) if self.serves(self.layers) else None
-            # Models view these results in any shape, so each must be contiguous.
-            return [] if whole is None else [each.contiguous() for each in whole.split_with_sizes(self.sizes, -1)]
+            # Models view these results in any shape, and autograd lets them change only a copy in place.
+            parts = [] if whole is None else whole.split_with_sizes(self.sizes, -1)
+            if whole is not None and whole.requires_grad:
+                return [each.clone(memory_format=torch.contiguous_format) for each in parts]
+            return [each.contiguous() for each in parts]
         if x.is_cuda and not (is_compiling or x.numel() * sum(self.sizes) >= LEAST_SHARED_EAGERLY or is_capturing()):
             return []
         if not self.serves(self.layers) or self._needs_gradient(x) or x.itemsize == 1 or not x.is_floating_point():
