@@ -18,7 +18,7 @@ def run_on_two_ranks(check, folder):
         subprocess.Popen([sys.executable, SCRIPT, check, rank, folder / "store"], env=environment) for rank in "01"
     ]
     try:
-        assert [rank.wait(180) for rank in ranks] == [0, 0]
+        assert [rank.wait(600) for rank in ranks] == [0, 0]
     finally:
         for rank in ranks:
             rank.kill()

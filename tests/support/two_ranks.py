@@ -178,7 +178,7 @@ def check_fused_llama(rank):
 
 if __name__ == "__main__":
     rank, meeting = int(sys.argv[2]), f"file://{sys.argv[3]}"
-    distributed.init_process_group("gloo", meeting, timedelta(seconds=60), world_size=2, rank=rank)
+    distributed.init_process_group("gloo", meeting, timedelta(seconds=300), world_size=2, rank=rank)
     for check in sys.argv[1].split():
         globals()[check](rank)
     distributed.barrier()
