@@ -98,7 +98,7 @@ class FrozenModule(nn.Module):
             super().__setattr__(name, value.detach() if isinstance(value, nn.Parameter) else value)
         elif not isinstance(value, Tensor):
             raise TypeError(f"{name} is given a {type(value).__name__}; it must be a tensor.")
-        elif isinstance(value, nn.Parameter) and value.itemsize > 1 and type(value) is not Weight:
+        elif isinstance(value, nn.Parameter) and value.itemsize > 1 and not isinstance(value, Weight):
             raise TypeError(
                 f"{name} is given a parameter, which this {type(self).__name__} could neither train nor share. Use "
                 "fp8mm.torch.convert_for_training, or assign the parameter's detach() as [N, K] to quantize it."
@@ -238,7 +238,9 @@ def _are_codes(values: Tensor) -> bool:
 
 def _is_pattern(values: Tensor) -> bool:
     """FP8 also holds an identity, a mask or ternary weights exactly. Codes are larger, or have more kinds of values."""
-    return not values.is_meta and bool(values.any()) and float(values.abs().max()) <= 8 and len(values.unique()) <= 17
+    return (
+        not values.is_meta and bool(values.any()) and float(values.abs().max()) <= 8 and len(torch.unique(values)) <= 17
+    )
 
 
 def _are_equal(given: Tensor, own: Any) -> bool:
