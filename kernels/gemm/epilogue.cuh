@@ -10,7 +10,11 @@ namespace gemm {
 
 template <class Config>
 DEVICE void warp_store(const WarpTile<Config>& part, typename Config::Sums& sums, char* buffer) {
-  if constexpr (Config::kStagesResults) warp_wait_for_buffer();
+  if constexpr (Config::kStagesResults) {
+    warp_wait_for_buffer();
+    StripStore<Config> strips(part, buffer);
+    if (__builtin_expect(strips.is_bare(), 1)) return strips.warp_store_bare(sums);
+  }
   if constexpr (Config::kSelects) {
     warp_select(part, sums);
   } else if (__builtin_expect(part.params.finish == ROLLED_FINISH, 0)) {

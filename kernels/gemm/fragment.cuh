@@ -7,6 +7,9 @@
 
 namespace gemm {
 
+// An absent bias is minus zero, so adding it changes nothing, and straight-line code may do that to save the branch.
+enum class Bias { kIfGiven, kAlways, kNever };
+
 template <class Config, int Columns>
 class Fragment {
  public:
@@ -31,9 +34,8 @@ class Fragment {
   }
 
   // Sets the values to sum * scale_b * scale_a + bias. `with_sums(use)` calls `use(sums, count)`, so a caller that must
-  // branch to reach its registers gets the first product for that price. An absent bias is minus zero, so adding it
-  // changes nothing, and straight-line code does that to save the branch.
-  template <bool IsStraight = false, class WithSums>
+  // branch to reach its registers gets the first product for that price.
+  template <Bias Adds = Bias::kIfGiven, class WithSums>
   DEVICE void scale(WithSums with_sums) {
     const TileFactors<Config>& factors = part_.factors;
     if constexpr (!Config::kScalesBlocks)
@@ -47,7 +49,7 @@ class Fragment {
     });
     if constexpr (!Config::kScalesBlocks)
       combine<!Config::kSwapped>(factors.scale_a, [](float y, float scale) { return times(y, scale); });
-    if (IsStraight || has(params_, BIAS))
+    if (Adds == Bias::kAlways || (Adds == Bias::kIfGiven && has(params_, BIAS)))
       combine<Config::kSwapped>(factors.bias, [](float y, float bias) { return plus(y, bias); });
   }
 
@@ -115,13 +117,15 @@ class Fragment {
   }
 
   // Rounds the values to 16-bit 8x8 matrices, upper then lower.
+  template <DType Type, int Count>
+  DEVICE void pack_as(u32 (&matrices)[Count]) const {
+    UNROLL
+    for (int i = 0; i < Count; ++i) matrices[i] = Packer<Type>{}(values[2 * i], values[2 * i + 1]);
+  }
+
   template <int Count>
   DEVICE void pack(u32 (&matrices)[Count]) const {
-    const auto pack_all = [&](auto packer) {
-      UNROLL
-      for (int i = 0; i < Count; ++i) matrices[i] = packer(values[2 * i], values[2 * i + 1]);
-    };
-    params_.operands[OUT].dtype == BFLOAT16 ? pack_all(Packer<BFLOAT16>{}) : pack_all(Packer<FLOAT16>{});
+    params_.operands[OUT].dtype == BFLOAT16 ? pack_as<BFLOAT16>(matrices) : pack_as<FLOAT16>(matrices);
   }
 
   // Calls `use(i, address, is_inside)` for the values from `first` to before `end`, with their elements of an operand

@@ -20,6 +20,19 @@ class StripStore {
  public:
   DEVICE StripStore(const WarpTile<Config>& part, char* buffer) : part_(part), params_(part.params), buffer_(buffer) {}
 
+  // Most products want bfloat16 and nothing else. Their code is short and lies in one piece, so it is soon fetched.
+  DEVICE bool is_bare() const {
+    return (params_.finish == PLAIN_FINISH) & (params_.operands[OUT].dtype == BFLOAT16) & !has(params_, BIAS) &
+           part_.can_store_by_tma(first_row(Config::kRowBlocks - 1));
+  }
+
+  DEVICE void warp_store_bare(const typename Config::Sums& sums) {
+    UNROLL
+    for (int block = 0; block < Config::kRowBlocks; ++block) {
+      if (has_rows(block)) store_bare(sums[block], block);
+    }
+  }
+
   DEVICE void warp_store(typename Config::Sums& sums) {
     static_assert(kColumns % 16 == 0);
     // The row blocks share the longer kinds of code, by moving up into the first one's registers.
@@ -55,18 +68,27 @@ class StripStore {
     return kColumns - first < most ? kColumns - first : most;
   }
 
-  DEVICE bool has_rows(int block) const {
-    return part_.tile.m + part_.first_row + block * Config::kRowBlockStride < part_.tile.row_end;
-  }
+  DEVICE int first_row(int block) const { return part_.tile.m + part_.first_row + block * Config::kRowBlockStride; }
+  DEVICE bool has_rows(int block) const { return first_row(block) < part_.tile.row_end; }
 
-  template <int Columns>
+  template <int Columns, Bias Adds = Bias::kIfGiven>
   DEVICE Fragment<Config, Columns> scaled(const float* sums, int block, int first) const {
     Fragment<Config, Columns> fragment(part_, block, first);
-    fragment.scale([&](auto use) { use(sums + first / 2, Columns / 2); });
+    fragment.template scale<Adds>([&](auto use) { use(sums + first / 2, Columns / 2); });
     return fragment;
   }
 
-  // Each of these three takes a row block's strips from column `First` on.
+  // Each of these four takes a row block's strips from column `First` on.
+  template <int First = 0>
+  DEVICE void store_bare(const float* sums, int block) {
+    constexpr int kWidth = width_from(First, kStripColumns);
+    const auto strip = scaled<kWidth, Bias::kNever>(sums, block, First);
+    u32 matrices[kWidth / 4];
+    strip.template pack_as<BFLOAT16>(matrices);
+    store_matrices<kWidth, kSlabColumns>(matrices, strip.m, strip.n);
+    if constexpr (First + kWidth < kColumns) store_bare<First + kWidth>(sums, block);
+  }
+
   template <int First = 0>
   DEVICE void store_plain(const float* sums, int block) {
     constexpr int kWidth = width_from(First, kStripColumns);
@@ -89,7 +111,7 @@ class StripStore {
     Fragment<Config, kWidth> strip(part_, block, First);
     const auto activate = [&](auto finish) {
       with_activation<QuickFunctions>(params_.activation, [&](auto function) {
-        strip.template scale<true>([&](auto use) { use(sums + First / 2, kWidth / 2); });
+        strip.template scale<Bias::kAlways>([&](auto use) { use(sums + First / 2, kWidth / 2); });
         strip.template apply<true>(function);
         finish(function);
       });

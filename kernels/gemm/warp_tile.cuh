@@ -29,7 +29,7 @@ struct WarpTile {
 
   // TMA clips at the edge of the array, but knows nothing of the edge of a group. Groups of columns never use it.
   DEVICE bool can_store_by_tma(int m) const {
-    return params.store == TMA_STORE && (!Ragged<Config>(params).cuts_rows() || m + SLAB_ROWS <= tile.row_end);
+    return (params.store == TMA_STORE) & (!Ragged<Config>(params).cuts_rows() | (m + SLAB_ROWS <= tile.row_end));
   }
 };
 

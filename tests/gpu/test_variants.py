@@ -159,10 +159,10 @@ def test_equals_the_reference_in_every_output_type(variant):
 
 @every_variant
 def test_equals_the_reference_in_every_multicast_cluster(variant):
-    product = Product(variant)
+    product, bare = Product(variant), Product(variant, has_bias=False)
     for candidate in product.unsplit():
         product.check(candidate)
-        product.check(with_few_clusters(candidate))
+        bare.check(with_few_clusters(candidate))
 
 
 @every_variant
@@ -183,9 +183,10 @@ def test_gates_and_adds_a_residual_in_every_cluster(variant):
 @every_variant
 def test_is_exact_with_an_odd_n_and_any_split_of_k(variant):
     for n in (variant["tile_n"] * 2 - 8, variant["tile_n"] + 1):
-        product = Product(variant, variant["tile_m"] * 2 - 3, n, 11 * 128 + 16, integers=True)
-        for candidate in product.candidates():
-            product.check(candidate)
+        for has_bias in (True, False):
+            product = Product(variant, variant["tile_m"] * 2 - 3, n, 11 * 128 + 16, integers=True, has_bias=has_bias)
+            for candidate in product.candidates():
+                product.check(candidate)
 
 
 @every_variant
@@ -214,6 +215,7 @@ def test_is_exact_with_groups(variant, grouping):
     product = Product(variant, m, 264, **fields)
     for candidate in product.candidates():
         product.check(candidate)
+    Product(variant, m, 264, has_bias=False, **fields).check_with_many_tiles_a_block()
     Product(variant, m, 264, options={"out_dtype": "float32"}, **fields).check_with_many_tiles_a_block()
     for residual_dtype, gated in (BFLOAT16, True), (None, True), (BFLOAT16, False), (None, False):
         options = {"gated": gated, "activation": None if residual_dtype else "relu"}
@@ -237,7 +239,7 @@ def test_is_exact_with_groups_along_n_and_k(variant, grouping):
     product = Product(variant, *sizes, **fields)
     for candidate in product.candidates():
         product.check(candidate)
-    product.check_with_many_tiles_a_block()
+    Product(variant, *sizes, has_bias=False, **fields).check_with_many_tiles_a_block()
     options = {"out_dtype": "float32"}
     Product(variant, *sizes, residual_dtype=BFLOAT16, options=options, **fields).check_with_many_tiles_a_block()
 
@@ -247,10 +249,10 @@ def test_is_exact_on_groups_of_every_count_of_row_blocks(variant):
     """Short tiles load and multiply fewer rows. K spans several chunks of block scales, and wraps the stages."""
     offsets = tuple(np.cumsum([8, 9, 24, 25, 48, 49, 64, 65, 96, 97, 128, 129, 192, 193, 257, 385, 577]).tolist())
     fields = {"k": 17 * 128 + 16, "integers": True, "groups": len(offsets), "grouping": "along_m", "offsets": offsets}
-    product = Product(variant, offsets[-1] + 3, 520, **fields)
+    product, bare = (Product(variant, offsets[-1] + 3, 520, has_bias=each, **fields) for each in (True, False))
     for candidate in product.unsplit():
         product.check(candidate)
-        product.check(with_few_clusters(candidate))
+        bare.check(with_few_clusters(candidate))
 
 
 @every_variant
