@@ -13,7 +13,7 @@ using Sums = float[Vector<Type>::kCount];
 
 template <DType Type>
 DEVICE void add_slots(const MoeParams& params, int token, int first, int column, Sums<Type>& sums) {
-  using Part = Vector<Type>;
+  using Part = Vector<Type == FLOAT16 ? BFLOAT16 : Type>;  // Until it is weighted, a result may pass float16's range.
   int rows[kBatch];
   u32 weights[kBatch];
   Part parts[kBatch] = {};

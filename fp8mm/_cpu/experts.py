@@ -24,7 +24,7 @@ class _Experts:
     second: dict[str, Any]
 
     def weighted_sum(self, x: Array, ids: Array, weights: Array, dtype: np.dtype[Any]) -> Array:
-        """Takes matrices with a row for each token. Each expert's result is rounded to `dtype`."""
+        """Takes matrices with a row for each token. Each expert's result has the size of `dtype`."""
         experts, width, inner = self.second["b"].shape
         top, flat_ids = ids.shape[1], ids.ravel()
         slots = np.flatnonzero((flat_ids >= 0) & (flat_ids < experts))
@@ -35,7 +35,7 @@ class _Experts:
 
         hidden = np.empty((len(slots), inner), ml_dtypes.bfloat16 if x.itemsize == 2 else np.float32)
         multiply(a=x[slots // max(top, 1)], out=hidden, offsets=offsets, **self.first)
-        results = np.empty((len(slots), width), dtype)
+        results = np.empty((len(slots), width), ml_dtypes.bfloat16 if dtype.itemsize == 2 else np.float32)
         multiply(a=hidden, out=results, offsets=offsets, **self.second)
 
         total = np.zeros(x.shape, np.float32)

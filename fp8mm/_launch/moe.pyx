@@ -73,6 +73,8 @@ cdef void fill_products(
     cdef Tensor offsets = dense_matrix(experts, 1, INT32, scratch + plan.offsets)
     # Hidden values may pass float16's range. They are quantized next, so bfloat16's precision is enough.
     cdef DType hidden_dtype = FLOAT32 if problem.operands[A].dtype == FLOAT32 else BFLOAT16
+    # So may the results, until they are weighted.
+    cdef DType result_dtype = FLOAT32 if problem.operands[OUT].dtype == FLOAT32 else BFLOAT16
     cdef GemmProblem* product
     cdef int index
     insert_axis(&offsets, 2)
@@ -89,7 +91,7 @@ cdef void fill_products(
     products[0].operands[SCALE_A] = dense_matrix(slots, scales_per_row, FLOAT32, scratch + plan.scales)
     products[0].operands[OUT] = packed_matrix(slots, inner, hidden_dtype, scratch + plan.hidden)
     products[1].operands[A] = products[0].operands[OUT]
-    products[1].operands[OUT] = packed_matrix(slots, width, problem.operands[OUT].dtype, scratch + plan.results)
+    products[1].operands[OUT] = packed_matrix(slots, width, result_dtype, scratch + plan.results)
     products[1].options.activation, products[1].options.gated = NO_ACTIVATION, False
 
 

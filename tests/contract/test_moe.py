@@ -133,10 +133,11 @@ def test_every_type_of_result_weight_and_residual(run, rng, dtype, out_dtype):
 
 
 @pytest.mark.parametrize("out_dtype", [np.float32, np.float16])
-def test_hidden_values_may_pass_the_range_of_float16_tokens(run, rng, out_dtype):
+@pytest.mark.parametrize("is_weighted_down", [False, True])
+def test_inner_values_may_pass_the_range_of_float16_tokens(run, rng, out_dtype, is_weighted_down):
     layer = random_layer(rng, width=256, inner=128, dtype=np.float16)
     layer["x"] *= 1000
-    layer["down"].scale[...] /= 1000
+    (layer["expert_weights"] if is_weighted_down else layer["down"].scale)[...] /= 1000
     result, expected = run(moe, **layer, out_dtype=out_dtype), in_float64(**layer, activate=lambda y: y.clip(0))
     assert np.linalg.norm(wide(result) - expected) < 0.09 * np.linalg.norm(expected)
 

@@ -48,10 +48,11 @@ def weighted_sum(run_expert, x, experts, expert_ids, expert_weights, dtype):
 def by_linear(x, gate_up, down, expert_ids, expert_weights, residual=None, out_dtype=None):
     """Returns the layer's bits under EXACT, from two calls of linear for each expert."""
     out_dtype, hidden_dtype = out_dtype or x.dtype, BFLOAT16 if x.itemsize == 2 else np.float32
+    result_dtype = BFLOAT16 if np.dtype(out_dtype).itemsize == 2 else np.float32
 
     def run_expert(expert, tokens):
         hidden = fp8mm.reference.linear(tokens, gate_up[expert], activation="relu", gated=True, out_dtype=hidden_dtype)
-        return fp8mm.reference.linear(hidden, down[expert], out_dtype=out_dtype)
+        return fp8mm.reference.linear(hidden, down[expert], out_dtype=result_dtype)
 
     total = weighted_sum(run_expert, x, gate_up.shape[0], expert_ids, expert_weights, np.float32)
     return (total if residual is None else total + residual.astype(np.float32)).astype(out_dtype)
