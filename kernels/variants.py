@@ -68,16 +68,15 @@ def tall(tile_m: int) -> Variant:
 # Each is the fastest on some shapes. A variant that never wins only slows the planner and the build.
 E4M3_VARIANTS = [
     *(skinny(tile_m, 64, "overlapped") for tile_m in (16, 32, 48, 64)),
-    skinny(96, 64),
     skinny(16, 128, "overlapped"),
     skinny(32, 128),
-    *(tall(tile_m) for tile_m in (48, 64, 88, 104, 144, 184, 200)),
+    *(tall(tile_m) for tile_m in (48, 88, 104, 144, 184, 200)),
     cooperative(64, 128, "overlapped"),
     *(cooperative(128, tile_n, "overlapped") for tile_n in (48, 64, 80, 96, 112)),
     *(cooperative(128, tile_n) for tile_n in (128, 144, 160, 176, 192, 208, 224)),
     *(cooperative(192, tile_n) for tile_n in (128, 160, 192)),
-    *(cooperative(256, tile_n) for tile_n in (112, 128, 160)),
-    *(cooperative(256, tile_n, "fast") for tile_n in (128, 160)),
+    *(cooperative(256, tile_n) for tile_n in (112, 128)),
+    cooperative(256, 128, "fast"),
     *(pingpong(128, tile_n) for tile_n in (128, 160)),
 ]
 
@@ -91,16 +90,14 @@ MIXED_SHAPES = [
 ]
 MIXED_FORMATS: list[tuple[Format, Format]] = [("e5m2", "e4m3"), ("e4m3", "e5m2"), ("e5m2", "e5m2")]
 
-# A blockwise variant pays for each segment of its columns, so most widths are multiples of 32.
+# A blockwise variant pays for each segment of its columns, so its widths are multiples of 32.
 BLOCKWISE_SHAPES = [
     *(skinny(tile_m, 64, "overlapped") for tile_m in (16, 32, 48, 64)),
     skinny(16, 128, "overlapped"),
     skinny(32, 128),
-    tall(64),
     cooperative(64, 128, "overlapped"),
-    *(cooperative(128, tile_n, "overlapped") for tile_n in (48, 64, 80, 96)),
-    *(cooperative(128, tile_n) for tile_n in (112, 128, 144, 160, 192)),
-    cooperative(192, 128),
+    *(cooperative(128, tile_n, "overlapped") for tile_n in (64, 96)),
+    *(cooperative(128, tile_n) for tile_n in (128, 160, 192)),
     cooperative(256, 128),
 ]
 COLUMNWISE_SHAPES = [skinny(16, 64, "overlapped"), skinny(64, 64, "overlapped"), cooperative(128, 128)]

@@ -25,6 +25,7 @@ cdef struct Variant:
     Scales scales
     bint promotes
     bint overlaps
+    bint has_fast_twin  # Another variant is the same, except that it does not promote.
     bint is_fused  # It quantizes a single row of floats itself.
     bint selects  # It keeps only each row's best results.
     DType a_format, b_format

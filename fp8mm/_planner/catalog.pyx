@@ -26,6 +26,7 @@ cdef Variant parse_variant(dict entry) except *:
         "scales": SCALES_CODES[entry["scales"]],
         "promotes": entry["summation"] != "fast",
         "overlaps": entry["summation"] == "overlapped",
+        "has_fast_twin": entry["summation"] == "promoted" and entry["name"].replace("promoted", "fast") in built,
         "a_format": FORMAT_CODES[entry["a_format"]],
         "b_format": FORMAT_CODES[entry["b_format"]],
     }
@@ -35,6 +36,7 @@ cdef dict manifest = read_manifest()
 if len(manifest["variants"]) > MAX_VARIANTS:
     raise ImportError(f"fp8mm was built with {len(manifest['variants'])} kernel variants; the limit is {MAX_VARIANTS}")
 
+cdef set built = {entry["name"] for entry in manifest["variants"]}
 cubin_folder = folder
 for variant_count, entry in enumerate(manifest["variants"], 1):
     variants[variant_count - 1] = parse_variant(entry)

@@ -9,7 +9,7 @@ cdef struct VariantCost:
     double row_tiles  # This many lie down all matrices.
     double a_rows  # A tile really loads this many.
     double mma8, fill_per_row, chain8, power  # These are for one block of K.
-    double memory[2]  # The second is for weights that several tiles read.
+    double memory  # All its traffic takes this long.
     double weights  # Reading them once at the peak bandwidth takes this long.
     double streamed_a  # This is the same for a, if it is too large for L2.
     double tile, launch

@@ -26,13 +26,13 @@ cdef double GROUP_SKEW = 0.1
 cdef struct Rates:
     # These are for one block of K on one SM.
     double mma_per_area, fill_per_row
-    double chain, overlapped_chain, chain_per_column
+    double chain, overlapped_chain
     double load_latency
     # These are for one block of K, when every SM is at it.
     double l2_per_a_row, l2_per_b_row, l2_per_cold_b_row, l2_per_raced_b_row, l2_per_lone_row
     double power_per_area, power_per_l2_row
     # These multiply a time at the peak bandwidth of memory.
-    double weight_traffic, shared_weight_traffic, activation_traffic, result_traffic
+    double weight_traffic, activation_traffic, result_traffic
     double idle_sms, uneven_sms, first_traffic, shared_a_traffic
     # These are for one tile.
     double tile_latency, epilogue_per_area, skinny_epilogue_per_area, pingpong_epilogue_per_area
@@ -43,6 +43,8 @@ cdef struct Rates:
     double slices, per_slice, slice_traffic
     # These apply only with offsets. The first is the share of a tile's rows that costs time though it is empty.
     double grouped_padding, grouped_unevenness, grouped_tile_latency
+    # These shares are added to the limit: of narrowed tiles, and of groups whose blocks are not kept in step by pairs.
+    double narrowed, grouped_alone
 
 
 cdef Rates rates
@@ -92,7 +94,7 @@ cdef inline void cost_mainloop(
     # A warpgroup waits for each partial sum before it starts the next.
     cdef double partials = max(1.0, share * variant.warp_sum_bytes / (64.0 * variant.mma_columns))
     cdef double wait = rates.chain if variant.promotes and not variant.overlaps else rates.overlapped_chain
-    cost.chain8 = eighth_power(correction * partials * (wait + rates.chain_per_column * variant.mma_columns))
+    cost.chain8 = eighth_power(correction * partials * wait)
 
     cost.power = correction * share * rates.power_per_area * area_of(variant)
 
@@ -109,8 +111,7 @@ cdef inline void cost_memory(const Hardware* hardware, const GemmShape* shape, V
     cdef double others = rows * (a_bytes + rates.result_traffic * shape.result_bytes * (shape.n >> shape.gated))
     cost.streamed_a = per_byte * rows * shape.k * is_streamed
     cost.weights = per_byte * weights
-    cost.memory[0] = per_byte * (rates.weight_traffic * weights + others)
-    cost.memory[1] = per_byte * (rates.shared_weight_traffic * weights + others)
+    cost.memory = per_byte * (rates.weight_traffic * weights + others)
 
 
 cdef void cost_variant(const Hardware* hardware, const GemmShape* shape, int index, VariantCost* cost) noexcept nogil:
@@ -136,9 +137,8 @@ cdef void cost_variant(const Hardware* hardware, const GemmShape* shape, int ind
     # The bound spreads the work perfectly, with deep pipelines and clusters that cost nothing.
     cdef double tiles_per_sm = tiles_m * shape.n / variant.tile_n / hardware.sm_count
     cdef double steps8 = eighth_power(tiles_per_sm * ceil_div(shape.k, BLOCK_K))
-    cdef double memory8 = eighth_power(min(cost.memory[0], cost.memory[1]))
     cost.least = (
-        eighth_root(steps8 * (busy8(cost, variant.tile_n) + eighth_power(cost.power)) + memory8)
+        eighth_root(steps8 * (busy8(cost, variant.tile_n) + eighth_power(cost.power)) + eighth_power(cost.memory))
         + max(1.0, tiles_per_sm) * cost.tile + cost.launch
     )
 
@@ -186,7 +186,6 @@ cdef inline double l2_microseconds(const Choice* choice, const Spread* spread, d
 cdef inline double limit_microseconds(
     const Hardware* hardware, const VariantCost* cost, const Choice* choice, const Spread* spread
 ) noexcept nogil:
-    cdef double memory = cost.memory[spread.readers > 1]
     cdef double tile_latency = rates.tile_latency if spread.is_uniform else rates.grouped_tile_latency
     tile_latency = max(0.0, tile_latency - cost.tile)  # The next tile is prepared during the epilogue.
     cdef double waits8 = cost.chain8 + eighth_power(rates.load_latency / choice.stages)
@@ -194,10 +193,13 @@ cdef inline double limit_microseconds(
         waits8 *= eighth_power(0.5)
     cdef double a_rows = cost.a_rows * (0.5 if choice.log_cluster_n else 1.0)
     cdef double blocks_per_sm = spread.blocks / hardware.sm_count
-    return eighth_root(
+    cdef double added = rates.narrowed if choice.tile_columns < variants[choice.variant].tile_n else 0
+    if not spread.is_uniform and not choice.log_cluster_n:
+        added += rates.grouped_alone
+    return (1 + added) * eighth_root(
         eighth_power(spread.rounds * spread.k_blocks) * (busy8(cost, choice.tile_columns) + waits8)
         + eighth_power(spread.rounds * tile_latency * (0.5 if choice.blocks_per_sm > 1 else 1))
-        + eighth_power(memory * (1 + rates.idle_sms * max(0.0, 1 - blocks_per_sm)))
+        + eighth_power(cost.memory * (1 + rates.idle_sms * max(0.0, 1 - blocks_per_sm)))
         + eighth_power(blocks_per_sm * spread.k_blocks) * (
             eighth_power(l2_microseconds(choice, spread, a_rows))
             + eighth_power(cost.power + rates.power_per_l2_row * (a_rows + spread.b_rows))
@@ -232,11 +234,11 @@ cdef inline double ramp_microseconds(
     return microseconds
 
 
-cdef inline double cluster_microseconds(const Choice* choice) noexcept nogil:
+cdef inline double cluster_microseconds(const Choice* choice, const Spread* spread) noexcept nogil:
     cdef double area = area_of(&variants[choice.variant]), kept = area / choice.split_k
-    cdef double microseconds = (
-        rates.drain_per_area * kept + rates.shared_b * choice.log_cluster_m + rates.shared_a * choice.log_cluster_n
-    )
+    cdef double microseconds = rates.drain_per_area * kept
+    if spread.is_uniform:  # Otherwise a pair forms while its blocks read the offsets.
+        microseconds += rates.shared_b * choice.log_cluster_m + rates.shared_a * choice.log_cluster_n
     if choice.split_k > 1:
         microseconds += rates.split + rates.split_per_area * (area - kept)
         microseconds += rates.split_per_inbox_kb * (choice.split_k - 1) * variants[choice.variant].warp_sum_bytes / 1024
@@ -273,7 +275,7 @@ cdef double predict_microseconds(
         limit_microseconds(hardware, cost, choice, &spread)
         + spread.rounds * (cost.tile + store_microseconds(shape, choice))
         + cost.launch + ramp_microseconds(hardware, cost, choice, &spread)
-        + cluster_microseconds(choice) + slice_microseconds(hardware, shape, choice)
+        + cluster_microseconds(choice, &spread) + slice_microseconds(hardware, shape, choice)
     )
 
 

@@ -21,6 +21,7 @@ cdef enum:
     RESERVED_SHARED_BYTES = 1024  # The driver keeps this much of each block's shared memory.
     MIN_STAGES = 3
     BAND_ROWS = 2048  # This makes the tiles of one round about square.
+    TALL_BAND_K = 4096  # Up to this K, a band of twice as many rows still stays in L2.
     MEMORY_BOUND_ROWS = 128
     CONCURRENT_ROWS = 512
     CONCURRENT_K = 16384  # Over a longer K, the readers of the same weights drift apart.
@@ -90,8 +91,13 @@ cdef inline uint64_t b_policy(const GemmShape* shape, const Choice* choice) noex
 cdef inline uint64_t out_policy(const GemmShape* shape) noexcept nogil:
     """A result that cannot stay in L2 should not push out operands that can."""
     cdef double result = <double>shape.m * (shape.n >> shape.gated) * shape.result_bytes
-    cdef double operands = (<double>shape.m + shape.n) * shape.k
-    return EVICT_FIRST if shape.groups == 1 and operands < CACHED_BYTES and result > 2 * CACHED_BYTES else EVICT_NORMAL
+    return EVICT_FIRST if shape.groups == 1 and shape.k <= TALL_BAND_K and result > 2 * CACHED_BYTES else EVICT_NORMAL
+
+
+cdef inline int band_rows(const GemmShape* shape) noexcept nogil:
+    if has_ragged_rows(shape):  # A group that is just over a band would read all its weights again for a few rows.
+        return BAND_ROWS * 3 // 2
+    return BAND_ROWS * 2 if shape.k <= TALL_BAND_K else BAND_ROWS
 
 
 cdef Choice completed(const Hardware* hardware, const GemmShape* shape, Choice choice) noexcept nogil:
@@ -103,9 +109,7 @@ cdef Choice completed(const Hardware* hardware, const GemmShape* shape, Choice c
         # The fewest that need no more rounds. Power is the limit, and SMs that are left out draw none.
         choice.clusters = ceil_div(tiles, ceil_div(tiles, choice.clusters))
     choice.tile_rows = even_tile_rows(shape, &choice)
-    # A group that is just over a band would read all its weights again for a few rows.
-    cdef int band_rows = BAND_ROWS * 3 // 2 if has_ragged_rows(shape) else BAND_ROWS
-    choice.band = min(choice.cluster_tiles_m, band_rows // cluster_rows(&choice))
+    choice.band = min(choice.cluster_tiles_m, band_rows(shape) // cluster_rows(&choice))
     choice.prefetch_blocks = prefetch_depth(shape, &choice)
     choice.b_policy, choice.out_policy = b_policy(shape, &choice), out_policy(shape)
     return choice
@@ -241,6 +245,9 @@ cdef void try_clusters(Search* search, int index) noexcept nogil:
 
 cdef inline bint suits(const Variant* variant, const GemmShape* shape) noexcept nogil:
     """Every kind of product that the checks allow has a promoted variant of at most 16 rows, so one always does."""
+    # The twin is faster by less than the model's error, except on groups, whose empty rows it does not skip.
+    if shape.accumulation == FAST and variant.has_fast_twin and not has_ragged_rows(shape):
+        return False
     return (
         variant.a_format == shape.a_format and variant.b_format == shape.b_format
         and variant.is_fused == shape.is_fused and variant.selects == shape.selects

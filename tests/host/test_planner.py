@@ -188,3 +188,8 @@ def test_every_epilogue_and_kind_of_scale_has_a_launch_with_room_for_a_piece(sca
             assert each.variant["schedule"] == "skinny" or each.choice["warp_buffer_bytes"] >= 2048
             assert each.choice["warp_buffer_bytes"] % 1024 == 0
             assert "gated" not in options or each.choice["tile_columns"] % (16 * each.cluster[0]) == 0
+
+
+@pytest.mark.parametrize("shape", [(4096, 4096, 4096), (8192, 8192, 8192), (4096, 4096, 14336)])
+def test_fast_accumulation_spares_large_products_their_promotions(shape):
+    assert tuning.candidates(*shape, accumulation="fast", hardware=hardware())[0].variant["summation"] == "fast"
