@@ -9,8 +9,8 @@ from typing import Any, Generic, NoReturn, SupportsIndex, TypeVar, final
 import fp8mm
 from fp8mm._arrays.device_array import DeviceArray
 from fp8mm._arrays.indexing import is_spread_by_jax, is_traced_by_jax, library_of, swap_last_axes
+from fp8mm._ops.indexing import Block, join, select
 from fp8mm._ops.scale_checks import check_pair
-from fp8mm._ops.selection import Block, join, select
 
 _Array = TypeVar("_Array")
 _LAST_PROTOCOL_OF_TORCH_LOAD = 3

@@ -9,8 +9,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, TypeAlias
 
+from fp8mm._ops.indexing import Block
 from fp8mm._ops.quantized import Quantized, pack
-from fp8mm._ops.selection import Block
 
 _Kind: TypeAlias = tuple[str, Block]
 _Registration: TypeAlias = Callable[[Any], None]
