@@ -1,4 +1,4 @@
-"""Tells PyTorch and JAX about Quantized, whether they are imported before fp8mm or after it. It imports neither."""
+"""Tells the frameworks about Quantized, whether they are imported before fp8mm or after it. It imports none."""
 
 import functools
 import importlib.util
@@ -58,6 +58,17 @@ def _register_with_jax(jax: Any) -> None:
     jax.tree_util.register_pytree_with_keys(Quantized, _flatten_with(jax.tree_util.GetAttrKey), unflatten, _flatten)
 
 
+def _register_with_flax(serialization: Any) -> None:
+    serialization.register_serialization_state(
+        Quantized,
+        lambda pair: {"data": pair.data, "scale": pair.scale},
+        lambda target, state: pack(state["data"], state["scale"], target.format, target.block),
+    )
+
+
+_REGISTRATIONS = {"torch": _register_with_torch, "jax": _register_with_jax, "flax.serialization": _register_with_flax}
+
+
 class _LoaderThatRegisters:
     """Stands in for a module's loader until the module is run."""
 
@@ -96,7 +107,7 @@ class _Watcher:
 
 @functools.cache
 def register_with_frameworks() -> None:
-    for name, register in ("torch", _register_with_torch), ("jax", _register_with_jax):
+    for name, register in _REGISTRATIONS.items():
         if getattr(sys.modules.get(name), "__file__", None) is not None:
             register(importlib.import_module(name))  # This waits if another thread is still importing it.
         else:

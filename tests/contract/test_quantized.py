@@ -156,6 +156,19 @@ def test_tree_maps_keep_the_format_and_take_any_leaves(library):
     assert tuple(tree_map(np.size, w)) == (6, 2)
 
 
+@pytest.mark.parametrize("imports", ["fp8mm, flax", "flax, fp8mm"])
+def test_flax_saves_and_restores_it(imports):
+    pytest.importorskip("flax")
+    program = (
+        f"import {imports}, numpy; x = numpy.arange(512.0).reshape(2, 256)\n"
+        "w, blank = (fp8mm.quantize(each, block=(1, 128), device='cpu') for each in (x, 0 * x))\n"
+        "back = flax.serialization.from_bytes({'w': blank}, flax.serialization.to_bytes({'w': w}))['w']\n"
+        "print(back.block, (back.dequantize(device='cpu') == w.dequantize(device='cpu')).all())"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", program], env=child_environment(), text=True)
+    assert printed.strip() == "(1, 128) True"
+
+
 def test_compiled_pytorch_code_unpacks_it_as_it_would_a_tuple(rng):
     torch = pytest.importorskip("torch")
 
