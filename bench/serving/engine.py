@@ -132,8 +132,8 @@ class Engine:
 
         def mark(lead_cycles: int = 0) -> None:
             if lead_cycles:
-                torch.cuda._sleep(lead_cycles)
-            events.append(torch.cuda.Event(enable_timing=True))
+                torch.cuda._sleep(lead_cycles)  # type: ignore[no-untyped-call]
+            events.append(torch.cuda.Event(enable_timing=True))  # type: ignore[no-untyped-call]
             events[-1].record()
 
         def replay(graph: Any, stock: Any = torch.cuda.CUDAGraph.replay) -> None:

@@ -75,7 +75,8 @@ def _with_float_head(model: Any, given: dict[str, Tensor] | None) -> dict[str, T
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     for prefix, module in _fp8_modules(model).items():
         if head is not None and module in head.modules() and _is_fp8(state.get(key := f"{prefix}.weight")):
-            state[key] = _grid(key, module, state).combine(torch.mul, state[key], module.weight.dtype)
+            weight: Any = module.weight
+            state[key] = _grid(key, module, state).combine(torch.mul, state[key], weight.dtype)
             for name in "weight_scale", *INPUT_KEYS:
                 state.pop(f"{prefix}.{name}", None)
     return state
