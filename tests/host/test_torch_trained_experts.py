@@ -49,6 +49,19 @@ def routed_tokens(count=300):
     )
 
 
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.parametrize("model_type", KINDS)
+def test_one_rule_on_the_size_of_the_weight_skips_layers_and_experts(model_type, is_frozen):
+    block = block_of(model_type)
+    size = min(block.experts.down_proj.shape[1:])
+    block["small"], block["large"] = nn.Linear(size - 1, 256), nn.Linear(256, 256)
+    if is_frozen:
+        convert(block, scope="all")
+    for least, expected in (size, ["experts", "large"]), (size + 1, ["large"]):
+        report = convert_for_training(copy.deepcopy(block), lambda _, layer, n=least: min(layer.weight.shape) < n)
+        assert report.converted == expected
+
+
 @pytest.mark.parametrize("model_type", KINDS)
 def test_trained_experts_have_the_gradients_of_float64(model_type):
     block, tokens = block_of(model_type), routed_tokens()

@@ -133,9 +133,20 @@ def check_model_and_skip(model: object, skip: object, for_one_layer: str) -> Non
 
 def layers_and_skips(model: nn.Module, skip: str | Iterable[str] | _Predicate) -> list[tuple[list[str], bool]]:
     """Returns the names of each float or FP8 layer, and whether `skip` names it."""
-    aliases = _names_by_layer(model, with_fp8=True)
     is_skipped = _matcher(skip, model)
-    return [(names, any(is_skipped(name, model.get_submodule(name)) for name in names)) for names in aliases]
+    return [
+        (names, any(is_skipped(name, _as_linear(model.get_submodule(name))) for name in names))
+        for names in _names_by_layer(model, with_fp8=True)
+    ]
+
+
+def _as_linear(layer: nn.Module) -> nn.Module:
+    """Shows experts as one expert's last layer, so that one rule on the weight's size serves for both kinds."""
+    if may_be_linear(layer) or isinstance(layer, Linear):
+        return layer
+    stack: Any = layer.down_proj
+    rows, columns = (stack.mT if getattr(layer, "is_transposed", False) else stack).shape[1:]
+    return nn.Linear(columns, rows, bias=False, device="meta", dtype=stack.dtype)
 
 
 def _names_by_layer(model: nn.Module, with_fp8: bool = False) -> list[list[str]]:
