@@ -77,8 +77,9 @@ def check_fit(folder):
         card, rows = hardware.describe(0) | {"memory_bytes_per_us": bandwidth}, []
         for shape, options in itertools.islice(workloads.in_turns(["rows", "groups"], seed), 20):
             found = tuning.candidates(*shape, **options, hardware=card)[:20]
-            # Behind a foreign kernel, a pair costs 4 us more than the model expects.
-            launches = {str(c): [c.predicted_us, c.predicted_us + 4 * (c.cluster[:2] != (1, 1))] for c in found}
+            # Behind a foreign kernel, a dense product's pair costs 4 us more than the model expects.
+            extra = 0 if "groups" in options else 4
+            launches = {str(c): [c.predicted_us, c.predicted_us + extra * (c.cluster[:2] != (1, 1))] for c in found}
             rows.append(shape._asdict() | {"options": options, "launches": launches | {"gone/1x1x1/1/4/1": [1, 1]}})
         files.append(folder / f"{seed}.json.xz")
         timings.save(files[-1], {"environment": {"gpu": f"card {seed}", "hardware": card}, "rows": rows})
