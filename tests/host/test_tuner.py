@@ -75,7 +75,7 @@ def check_fit(folder):
     files = []
     for seed, bandwidth in enumerate((3.35e6, 4.8e6)):
         card, rows = hardware.describe(0) | {"memory_bytes_per_us": bandwidth}, []
-        for shape, options in itertools.islice(workloads.in_turns(["rows", "groups"], seed), 20):
+        for shape, options in itertools.islice(workloads.in_turns(["mid", "mid", "mid", "groups"], seed), 20):
             found = tuning.candidates(*shape, **options, hardware=card)[:20]
             # Behind a foreign kernel, a dense product's pair costs 4 us more than the model expects.
             extra = 0 if "groups" in options else 4
