@@ -36,7 +36,7 @@ CASES = [*(Case("decode", size) for size in BATCHES), *(Case("prefill", size) fo
 CONTEXT, NEW_TOKENS = 32, 32  # A decoding sequence starts with the first, and gains the second.
 PREFILLS, TIMED_STEPS = 3, 8
 # The GPU spins for this long before a timed forward pass, so that the host can queue all of it first.
-GRAPH_LEAD_CYCLES, LAYER_LEAD_CYCLES = 2_000_000, 2_500_000
+GRAPH_LEAD_CYCLES, EAGER_LEAD_CYCLES = 2_000_000, 80_000_000
 
 _engine: "Engine"
 
@@ -147,7 +147,7 @@ class Engine:
         times: list[float] = []
         with (
             mock.patch.object(torch.cuda.CUDAGraph, "replay", replay),
-            self.model.register_forward_pre_hook(lambda *_: mark(LAYER_LEAD_CYCLES * self.layers)),
+            self.model.register_forward_pre_hook(lambda *_: mark(EAGER_LEAD_CYCLES)),
             self.model.register_forward_hook(lambda *_: mark()),
         ):
             yield times
