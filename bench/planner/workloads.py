@@ -85,7 +85,6 @@ KINDS: dict[str, Callable[[random.Random], Iterator[Workload]]] = {
     "block-suite": partial(_listed, shapes.BLOCK_SCALED, BLOCKS),
     **{name: partial(_listed, suite, {}) for name, suite in shapes.SUITES.items()},
 }
-# The other models' shapes are left out, so that they can judge the fit.
 MIX = [
     *("rows", "blocks", "groups", "suite", "rows", "block-suite", "mid", "experts"),
     *("rows", "blocks", "block-groups", "long", "rows", "blocks", "mid", "fast"),
