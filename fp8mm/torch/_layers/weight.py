@@ -78,9 +78,8 @@ class Weight(_Computed):
     """Any operation may read it. Writing all of it quantizes again, and writing through a view is refused."""
 
     _is_hf_initialized = True  # transformers would otherwise fill a loaded weight with random values.
-    layer: Callable[[], Any] = type(
-        None
-    )  # This is a weak reference, since an offloader may keep a weight in its layer.
+    # This is a weak reference, since an offloader may keep a weight in its layer.
+    layer: Callable[[], Any] = type(None)
     key = ""
     is_alias = is_moved = False
     refusal = ""  # This says why it cannot be quantized again in place.
