@@ -15,10 +15,11 @@ from vllm.model_executor.layers.quantization.fp8 import Fp8MoEMethod
 from vllm.model_executor.layers.quantization.online import fp8 as online
 
 import fp8mm
-from fp8mm.vllm._linear import BLOCK, ROW_BYTES
+from fp8mm.torch._layers.experts import MOST_EXPERTS
+from fp8mm.torch._ops.operators import PITCH_BYTES
+from fp8mm.vllm._linear import BLOCK
 from fp8mm.vllm._option import changed_vllm
 
-_MAX_EXPERTS = 1024
 _ACTIVATIONS = ("silu", "gelu", "gelu_tanh")  # vLLM and fp8mm give these the same names.
 _KNOWN_METHODS = (
     Fp8MoEMethod,
@@ -113,10 +114,10 @@ def obstacle(layer: Any, method: Any) -> str | None:
         return "the experts have biases"
     if any(value is not None for value in (layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta)):
         return "the activation is clamped or scaled"
-    if moe.num_local_experts > _MAX_EXPERTS:
-        return f"more than {_MAX_EXPERTS} experts"
-    if moe.hidden_dim % ROW_BYTES or moe.intermediate_size_per_partition % ROW_BYTES:
-        return f"a size that is no multiple of {ROW_BYTES}"
+    if moe.num_local_experts > MOST_EXPERTS:
+        return f"more than {MOST_EXPERTS} experts"
+    if moe.hidden_dim % PITCH_BYTES or moe.intermediate_size_per_partition % PITCH_BYTES:
+        return f"a size that is no multiple of {PITCH_BYTES}"
     if parallel.use_all2all_kernels and not parallel.use_ag_rs_all2all_kernels:
         return f"--all2all-backend is {parallel.all2all_backend}"
     # vLLM's own test knows of the features that it has gained since this was written.

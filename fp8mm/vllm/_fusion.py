@@ -7,7 +7,6 @@ import functools
 import inspect
 import operator
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,22 +16,17 @@ from torch._inductor.pattern_matcher import fwd_only
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.fx.passes.utils.matcher_utils import SubgraphMatcher
-from torch.nn import functional
 from vllm.compilation.passes.inductor_pass import InductorPass, get_pass_context
 from vllm.config import CompilationMode
 from vllm.platforms import current_platform
 
-import fp8mm.torch  # noqa: F401  It registers the operator.
+from fp8mm.torch._ops.gradients import ACTIVATIONS  # That module also registers the operator.
 
 _LINEAR = torch.ops.fp8mm.linear.default
 _NORM = torch.ops.vllm_ir.rms_norm.default
 _ADD_AND_NORM = torch.ops.vllm_ir.fused_add_rms_norm.default
 _RESHAPES = torch.ops.aten.reshape.default, torch.ops.aten.view.default
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
-}
+_GATES = "silu", "gelu", "gelu_tanh"
 _GATED_ROWS = 16  # A gated weight whose rows are no multiple of this would be repacked on every call.
 
 # On an H200, a fused residual saves Llama 3 8B's products 3% at 64 tokens, and costs 2% at 256, where the tensor cores
@@ -131,7 +125,7 @@ def _gate_matcher(activation: str, rank: int, width: int, dtype: torch.dtype) ->
     """Inductor spells an activation differently in each release, so the pattern is traced and not written out."""
 
     def gate(y: Tensor) -> Tensor:
-        return _ACTIVATIONS[activation](y[..., : width // 2]) * y[..., width // 2 :]
+        return ACTIVATIONS[activation](y[..., : width // 2]) * y[..., width // 2 :]
 
     example = torch.empty(*[2] * (rank - 1), width, dtype=dtype, device="meta")
     return SubgraphMatcher(fwd_only(gate, [example]).graph)
@@ -143,7 +137,7 @@ def _fuse_gates(graph: Graph) -> None:
         # The two users would be the slices of the gate and of the other half.
         if len(product.users) != 2 or value.shape[-1] % _GATED_ROWS or not _is_bare_product(product):
             continue
-        for activation in _ACTIVATIONS:
+        for activation in _GATES:
             for match in _gate_matcher(activation, value.ndim, int(value.shape[-1]), value.dtype).match(graph):
                 if match.placeholder_nodes == [product]:
                     (result,) = match.returning_nodes

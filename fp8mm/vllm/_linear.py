@@ -9,11 +9,10 @@ from vllm.model_executor.layers.quantization.fp8 import Fp8LinearMethod
 from vllm.model_executor.layers.quantization.online import fp8 as online
 from vllm.model_executor.utils import replace_parameter
 
-import fp8mm.torch  # noqa: F401  It registers the operator.
+from fp8mm.torch._ops.operators import PITCH_BYTES  # That module also registers the operator.
 from fp8mm.vllm._option import changed_vllm
 
 BLOCK = [128, 128]
-ROW_BYTES = 16  # A weight whose rows are no multiple of this would be repacked on every call.
 
 _KNOWN_OWNERS = (
     Fp8LinearMethod,
@@ -81,8 +80,8 @@ def obstacle(layer: Any, method: Any, config: Any) -> str | None:
         return "blocks of {}x{}".format(*layer.weight_block_size)
     if getattr(owner, "is_scale_e8m0", False):
         return "scales stored as exponents"
-    if layer.weight.shape[1] % ROW_BYTES:
-        return f"an input size that is no multiple of {ROW_BYTES}"
+    if layer.weight.shape[1] % PITCH_BYTES:  # The weight would be repacked on every call.
+        return f"an input size that is no multiple of {PITCH_BYTES}"
     return None
 
 

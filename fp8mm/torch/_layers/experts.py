@@ -19,7 +19,7 @@ from fp8mm.torch._ops.moe import moe
 Activation: TypeAlias = str | Callable[[Tensor], Tensor] | None
 Updates: TypeAlias = Mapping[str, Sequence[tuple[Tensor, Tensor]]]
 
-_MOST_EXPERTS = 1024  # This is the limit of fp8mm.moe.
+MOST_EXPERTS = 1024  # This is the limit of fp8mm.moe.
 
 
 class Experts(FrozenModule):
@@ -62,7 +62,7 @@ class Experts(FrozenModule):
         self.activation, self.gated, self.accumulation = activation, gated, accumulation
         self.block, self.fp8_backward = parse_block(block), fp8_backward
         self.weight_names = "gate_up_proj" if gated else "up_proj", "down_proj"
-        self._fits_moe = gated and not bias and not callable(activation) and num_experts <= _MOST_EXPERTS
+        self._fits_moe = gated and not bias and not callable(activation) and num_experts <= MOST_EXPERTS
         shapes = (intermediate_size * (2 if gated else 1), hidden_size), (hidden_size, intermediate_size)
         for name, (rows, columns) in zip(self.weight_names, shapes, strict=True):
             self._add_weight(name, (num_experts, rows, columns), device)
