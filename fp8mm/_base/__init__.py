@@ -1,1 +1,1 @@
-"""The C structs that all the other layers share. Everything here is declared in .pxd files and compiled inline."""
+"""What all the other layers share. The C structs are declared in .pxd files, and compiled inline."""

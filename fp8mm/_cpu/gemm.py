@@ -11,10 +11,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from fp8mm._base.blocks import SCALE_BLOCK
 from fp8mm._cpu import elementwise, selection, tensor_core
 from fp8mm._cpu.formats import Array, decode, format_of, store
 from fp8mm._cpu.quantization import normalized_tiles, quantize, quantize_static
-from fp8mm._cpu.tiling import SCALE_BLOCK, spans, tiles
+from fp8mm._cpu.tiling import spans, tiles
 
 # A tile's sums, a partial product and both decoded operands take at most 16 + 16 + 32 + 32 MiB.
 TILE_SIDE = 2048

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from fp8mm._base.blocks import SCALE_BLOCK
 from fp8mm._cpu import elementwise
 from fp8mm._cpu.formats import Array, decode, format_of, store
-from fp8mm._cpu.tiling import SCALE_BLOCK, block_runs, tiles
+from fp8mm._cpu.tiling import block_runs, tiles
 
 TILE_ELEMENTS = 1 << 18
 LEAST_SCALE = np.finfo(np.float32).smallest_normal  # Its reciprocal is finite.

@@ -3,8 +3,6 @@
 import itertools
 from collections.abc import Iterator
 
-SCALE_BLOCK = 128
-
 
 def spans(end: int, limit: int, start: int = 0) -> Iterator[slice]:
     """Covers range(start, end) with the fewest slices of at most `limit`, of even lengths."""

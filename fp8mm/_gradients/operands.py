@@ -5,12 +5,11 @@ from functools import reduce
 from operator import mul
 from typing import Any, TypeAlias
 
+from fp8mm._base.blocks import SCALE_BLOCK
 from fp8mm._gradients.protocol import Arguments, Array, Arrays
 from fp8mm._ops.quantized import Quantized, pack
 
 Layouts: TypeAlias = tuple[tuple[str, tuple[int, ...], Any], ...]  # Each wanted gradient has a name, shape and type.
-
-_BLOCK = 128
 
 
 def is_fp8(data: Array) -> bool:
@@ -57,7 +56,7 @@ def weight_of(data: Array, scale: Array | None, block: Any) -> Any:
     assert scale is not None
     scale = scale.reshape((*scale.shape, *[1] * (data.ndim - scale.ndim))[: data.ndim])
     if block is None and (scale.shape[-1] != 1 or scale.shape[-2] not in (1, data.shape[-2])):
-        block = 1 if scale.shape[-2] == data.shape[-2] else _BLOCK, _BLOCK
+        block = 1 if scale.shape[-2] == data.shape[-2] else SCALE_BLOCK, SCALE_BLOCK
     return packed(data, scale, block)
 
 
@@ -93,7 +92,7 @@ def times_in_fp8(arrays: Arrays, gradient: Array, weight: Any, offsets: Array | 
         if offsets is not None:
             scale = scale[0] if scale.shape[0] == 1 else scale[:, 0][groups_of(arrays, offsets, gradient.shape[0])]
         return multiply(arrays, gradient * scale, weight.data, offsets, scale_b=1.0, **options)
-    if isinstance(weight, Quantized) and weight.block != (_BLOCK, _BLOCK):
+    if isinstance(weight, Quantized) and weight.block != (SCALE_BLOCK, SCALE_BLOCK):
         weight = arrays.dequantize(weight, out_dtype=arrays.bfloat16)  # It is quantized again, along the other axis.
     return multiply(arrays, gradient, weight, offsets, **options)
 

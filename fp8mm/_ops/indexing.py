@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from fp8mm._arrays.indexing import Entries, is_array_entry, library_of, spell_out
+from fp8mm._base.blocks import SCALE_BLOCK
 
 Block: TypeAlias = tuple[int, int] | None
-
-_SIDE = 128
 
 
 def select(data: Any, scale: Any, block: Block, index: Any) -> tuple[Any, Any, Block]:
@@ -21,7 +20,7 @@ def select(data: Any, scale: Any, block: Block, index: Any) -> tuple[Any, Any, B
         depth = _depth_axis(data, scale, block) if selected.ndim > 1 else -1
         selected = library_of(data).laid_out(selected, depth)
     block = None if block is None else _selected_block(sides, entries)
-    if block == (1, _SIDE) and selected.ndim > 1 and selected_scale.shape[-2] != selected.shape[-2]:
+    if block == (1, SCALE_BLOCK) and selected.ndim > 1 and selected_scale.shape[-2] != selected.shape[-2]:
         # A batch axis that shared its scales has become the rows, and a grid has a scale for each of those.
         firsts = library_of(scale).index_array([0] * selected.shape[-2], scale)
         selected_scale = selected_scale[..., firsts, :]
@@ -111,11 +110,11 @@ def _whole_blocks(entry: Any, axis: int, extent: int) -> slice:
         start, stop = _clamped(entry.start, 0, extent), _clamped(entry.stop, extent, extent)
         if start >= stop:
             return slice(0, 0)
-        if start % _SIDE == 0 and (stop % _SIDE == 0 or stop == extent):
-            return slice(start // _SIDE, (stop + _SIDE - 1) // _SIDE)
+        if start % SCALE_BLOCK == 0 and (stop % SCALE_BLOCK == 0 or stop == extent):
+            return slice(start // SCALE_BLOCK, (stop + SCALE_BLOCK - 1) // SCALE_BLOCK)
     raise ValueError(
-        f"The index cuts a block: along axis {axis}, {_SIDE} elements share a scale. Take a slice from one multiple of "
-        f"{_SIDE} to another, or to the end. Otherwise index the result of dequantize()."
+        f"The index cuts a block: along axis {axis}, {SCALE_BLOCK} elements share a scale. Take a slice from one "
+        f"multiple of {SCALE_BLOCK} to another, or to the end. Otherwise index the result of dequantize()."
     )
 
 
@@ -138,4 +137,4 @@ def _selected_block(sides: tuple[int, ...], entries: Entries) -> Block:
             trailing.append(1 if axis is None else sides[axis])
     if len(trailing) > 2:
         raise ValueError("The index would move a block's axis away from the last two. Dequantize first.")
-    return (trailing[0], trailing[1]) if len(trailing) == 2 else (1, _SIDE)
+    return (trailing[0], trailing[1]) if len(trailing) == 2 else (1, SCALE_BLOCK)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fp8mm._base.blocks import SCALE_BLOCK
 from fp8mm._gradients.operands import is_fp8, packed
 from fp8mm.jax._call import Arrays, Axes, Call, Labels, Splits
 from fp8mm.jax._primitive import bind, with_first_axis
@@ -18,7 +19,6 @@ from fp8mm.jax._tracing import MOST_AXES, MOST_MATRICES, trace_gemm
 
 OF_ROWS, OF_COLUMNS = ("a", "scale_a", "residual"), ("b", "scale_b", "bias")
 
-_SIDE = 128
 _NAMES_IN_LINEAR = {"a": "x", "b": "weight", "scale_a": "input_scale", "scale_b": "weight_scale"}
 
 
@@ -84,8 +84,8 @@ class Product(Call):
 
     def blocks(self, arrays: Arrays) -> dict[str, tuple[int, int] | None]:
         """Returns the block of each operand that is a Quantized."""
-        of_b = (self.block_columns, _SIDE) if self.function == "linear" else (_SIDE, self.block_columns)
-        blocks = {"a": (1, _SIDE), "b": of_b}
+        of_b = (self.block_columns, SCALE_BLOCK) if self.function == "linear" else (SCALE_BLOCK, self.block_columns)
+        blocks = {"a": (1, SCALE_BLOCK), "b": of_b}
         return {role: block if self.block_columns else None for role, block in blocks.items() if is_fp8(arrays[role])}
 
     def _may_share_codes(self, arrays: Arrays) -> bool:
@@ -111,7 +111,7 @@ class Product(Call):
         labels = self._labels(arrays, None if self.gated else "n", "k" if self._adds_up(arrays) else None)
         result = labels["residual"]
         operands = {role: each for role, each in labels.items() if role in arrays and arrays[role].ndim}
-        multiples = {"n": self.block_columns, "k": _SIDE} if self.block_columns else {}
+        multiples = {"n": self.block_columns, "k": SCALE_BLOCK} if self.block_columns else {}
         return Axes(operands, ((*result[:-1], None),) * 2 if self.k else (result,), multiples)
 
     def _labels(self, arrays: Arrays, n: str | None, k: str | None) -> dict[str, Labels]:

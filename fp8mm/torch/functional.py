@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp8mm._base.blocks import SCALE_BLOCK
 from fp8mm.torch._ops import drop_ins
 from fp8mm.torch._ops.dispatch import not_a_tensor
 from fp8mm.torch._ops.operators import grid_shape
 
 __all__ = ["scaled_grouped_mm", "scaled_mm"]
-
-_BLOCK = 128
 
 
 def scaled_mm(
@@ -89,7 +88,7 @@ def _read_scale(side: str, matrix: Tensor, scales: Any, recipes: Any, swizzles: 
         raise ValueError(f"swizzle_{side} is {swizzle}; it must be None or NO_SWIZZLE. Pass the scales unswizzled.")
     kind = getattr(recipe, "name", None)  # PyTorch 2.11 cannot compile a comparison of its own enumerations.
     *groups, rows, depth = matrix.shape if side == "a" else matrix.mT.shape
-    row_blocks, depth_blocks = grid_shape((rows, depth), (_BLOCK, _BLOCK))
+    row_blocks, depth_blocks = grid_shape((rows, depth), (SCALE_BLOCK, SCALE_BLOCK))
     if kind == "TensorWise":
         shapes = [(1,) * scale.dim()]
     elif kind == "RowWise" and k_groups:
@@ -112,5 +111,5 @@ def _read_scale(side: str, matrix: Tensor, scales: Any, recipes: Any, swizzles: 
     if kind == "BlockWise128x128":
         scale = scale[..., :depth_blocks, :]
         # fp8mm takes these blocks only on the right, so on the left each row gets a copy of its blocks' scales.
-        return scale if side == "b" else scale.repeat_interleave(_BLOCK, -1)[..., :rows].mT
+        return scale if side == "b" else scale.repeat_interleave(SCALE_BLOCK, -1)[..., :rows].mT
     return scale.mT if kind == "BlockWise1x128" and side == "b" else scale
