@@ -206,6 +206,7 @@ typedef struct {
   long long shape[MAX_RANK];  // last dimension first
   long long tiles_across, tiles_down, tiles;
   WalkOperand source, target, scale;
+  WalkOperand offsets;  // In a gather, each element of the source lies this many bytes further on.
   int rank;
   DType source_dtype, target_dtype, scale_dtype;
   float scale_value;

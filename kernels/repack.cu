@@ -16,10 +16,9 @@ DEVICE void store_chunk(char* line, i64 offset, i64 length, uint4 chunk) {
   }
 }
 
-// A copy has no scale, so a gather passes in its place how many bytes further on each element of the source lies.
 DEVICE i64 gather_offset(const WalkParams& params, const WalkTile& tile, i64 row, i64 column) {
-  if (params.scale.data == nullptr) return 0;
-  return *reinterpret_cast<const i64*>(tile.row_start(params, params.scale, row) + column * params.scale.strides[0]);
+  const WalkOperand& offsets = params.offsets;
+  return *reinterpret_cast<const i64*>(tile.row_start(params, offsets, row) + column * offsets.strides[0]);
 }
 
 // The source runs down the columns. A tile goes through shared memory, so that both sides move whole lines.
@@ -68,7 +67,8 @@ DEVICE void transpose(const WalkParams& params, uint4 (&columns)[TRANSPOSE_TILE]
   });
 }
 
-template <class Element>
+// A branch between the loads would make each wait for the one before it, so a gather has its own code.
+template <class Element, bool Gathers>
 DEVICE void copy_elements(const WalkParams& params) {
   visit_row(params, [&](const WalkTile& tile, i64 row, i64 first) {
     const char* source = tile.row_start(params, params.source, row);
@@ -77,7 +77,7 @@ DEVICE void copy_elements(const WalkParams& params) {
     UNROLL
     for (i64 step = 0, column = first; step < WALK_STEPS; ++step, column += blockDim.x) {
       if (column >= params.shape[0]) continue;
-      const i64 offset = column * params.source.strides[0] + gather_offset(params, tile, row, column);
+      const i64 offset = column * params.source.strides[0] + (Gathers ? gather_offset(params, tile, row, column) : 0);
       elements[step] = *reinterpret_cast<const Element*>(source + offset);
     }
     UNROLL
@@ -88,13 +88,24 @@ DEVICE void copy_elements(const WalkParams& params) {
   });
 }
 
+template <bool Gathers>
+DEVICE void copy_any_elements(const WalkParams& params) {
+  switch (element_bytes(params.source_dtype)) {
+    case 1: return copy_elements<u8, Gathers>(params);
+    case 2: return copy_elements<u16, Gathers>(params);
+    case 8: return copy_elements<u64, Gathers>(params);
+    default: return copy_elements<u32, Gathers>(params);
+  }
+}
+
 }  // namespace
 
 // The source's rows are contiguous, at any alignment.
 extern "C" __global__ __launch_bounds__(WALK_THREADS, 4) void repack_rows(const __grid_constant__ WalkParams params) {
   const i64 length = params.shape[0] * element_bytes(params.source_dtype);
   visit_row(params, [&](const WalkTile& tile, i64 row, i64 first) {
-    const char* source = tile.row_start(params, params.source, row) + gather_offset(params, tile, row, 0);
+    const char* source = tile.row_start(params, params.source, row);
+    if (params.offsets.data) source += gather_offset(params, tile, row, 0);
     char* target = tile.row_start(params, params.target, row);
     uint4 chunks[WALK_STEPS];
     UNROLL
@@ -122,10 +133,5 @@ extern "C" __global__ __launch_bounds__(WALK_THREADS,
 // Any strides on both sides.
 extern "C" __global__ __launch_bounds__(WALK_THREADS,
                                         4) void repack_elements(const __grid_constant__ WalkParams params) {
-  switch (element_bytes(params.source_dtype)) {
-    case 1: return copy_elements<u8>(params);
-    case 2: return copy_elements<u16>(params);
-    case 8: return copy_elements<u64>(params);
-    default: return copy_elements<u32>(params);
-  }
+  params.offsets.data ? copy_any_elements<true>(params) : copy_any_elements<false>(params);
 }

@@ -138,7 +138,7 @@ cdef extern from "params.h":
     ctypedef struct WalkParams:
         long long shape[MAX_RANK]
         long long tiles_across, tiles_down, tiles
-        WalkOperand source, target, scale
+        WalkOperand source, target, scale, offsets
         int rank
         DType source_dtype, target_dtype, scale_dtype
         float scale_value

@@ -27,11 +27,11 @@ cdef void set_operand(
         operand.blocked_axes |= (blocked_axes >> axes[position] & 1) << position
 
 
-cdef void describe_walk(
-    WalkParams* params, const Tensor* source, const Tensor* target, const Tensor* scale, unsigned blocked_axes
-) noexcept nogil:
-    """Walks in the target's memory order, except that an axis along which the source is contiguous comes second."""
-    cdef int[MAX_RANK] axes
+cdef int describe_walk(WalkParams* params, const Tensor* source, const Tensor* target, int* axes) noexcept nogil:
+    """Walks in the target's memory order, except that an axis along which the source is contiguous comes second.
+
+    Leaves that order in `axes`, and returns their count.
+    """
     cdef int count = axes_by_stride(target, axes), position
     for position in range(2, count):
         if source.strides[axes[position]] == 1:
@@ -43,9 +43,7 @@ cdef void describe_walk(
     set_operand(&params.source, source, axes, count)
     set_operand(&params.target, target, axes, count)
     params.source_dtype, params.target_dtype = source.dtype, target.dtype
-    if scale != NULL and scale.data != NULL:
-        set_operand(&params.scale, scale, axes, count, blocked_axes)
-        params.scale_dtype = scale.dtype
+    return count
 
 
 cdef Status launch_tiles(
@@ -96,10 +94,12 @@ cdef Status launch_gather(
     if status.code:
         return status
     cdef WalkParams params
-    cdef int size = element_bytes(target.dtype)
-    describe_walk(&params, source, target, offsets, 0)
+    cdef int[MAX_RANK] axes
+    cdef int size = element_bytes(target.dtype), count = describe_walk(&params, source, target, axes)
+    if offsets != NULL:
+        set_operand(&params.offsets, offsets, axes, count)
     if takes_whole_chunks(&params, size):
-        if params.source.strides[0] == size and params.scale.strides[0] == 0:
+        if params.source.strides[0] == size and params.offsets.strides[0] == 0:
             return launch_rows(
                 device, kernels.repack_rows, &params, ceil_div(params.shape[0] * size, PITCH_BYTES), stream
             )
@@ -152,8 +152,11 @@ cdef Status launch_dequantize(Device* device, const DequantizeProblem* problem, 
     if status.code:
         return status
     cdef WalkParams params
-    describe_walk(&params, &problem.data, &problem.out, &problem.scale, problem.blocked_axes)
-    params.scale_value = problem.scale.value
+    cdef int[MAX_RANK] axes
+    cdef int count = describe_walk(&params, &problem.data, &problem.out, axes)
+    if problem.scale.data != NULL:
+        set_operand(&params.scale, &problem.scale, axes, count, problem.blocked_axes)
+    params.scale_dtype, params.scale_value = problem.scale.dtype, problem.scale.value
     if is_made_of_runs(&params):
         return launch_rows(device, kernels.dequantize_runs, &params, params.shape[0] // RUN_CODES, stream)
     return launch_rows(device, kernels.dequantize, &params, params.shape[0], stream)

@@ -21,11 +21,11 @@ def copy_and_run(*arguments, launch_copy=device_array.copy_into):
     for launch in StandIn().take_launches():
         walk = parameters_of(launch)
         size = 1 if walk.source_dtype in ("E4M3", "UINT8") else 4
-        assert launch.kernel != b"repack_rows" or walk.scale.strides[0] == 0
+        assert launch.kernel != b"repack_rows" or walk.offsets.strides[0] == 0
         for position in np.ndindex(*walk.shape[: walk.rank]):
             source, target, offset = (
                 operand.data + int(np.dot(position, operand.strides[: walk.rank]))
-                for operand in (walk.source, walk.target, walk.scale)
+                for operand in (walk.source, walk.target, walk.offsets)
             )
             ctypes.memmove(target, source + (offset and ctypes.c_int64.from_address(offset).value), size)
 
