@@ -105,9 +105,13 @@ struct Promotion {
   struct Multipliers {
     DEVICE float add(float partial, float total, int) const { return total + partial; }
   };
+  struct Scales {
+    DEVICE Multipliers multiplied() const { return {}; }
+  };
 
   DEVICE Promotion(Storage<Config>&, int) {}
   DEVICE void wait_for_run() const {}
+  DEVICE Scales load(int, int) const { return {}; }
   DEVICE Multipliers read(int, int) const { return {}; }
   DEVICE void warp_release_run() {}
 };
@@ -132,6 +136,19 @@ class Promotion<Config, true> {
     }
   };
 
+  struct Scales {
+    float rows[2];
+    float2 pairs[kPairs];
+
+    DEVICE Multipliers multiplied() const {
+      Multipliers multipliers;
+      UNROLL
+      for (int i = 0; i < 4 * kPairs; ++i)
+        multipliers.products[i] = __fmul_rn(rows[i / 2 % 2], i % 2 ? pairs[i / 4].y : pairs[i / 4].x);
+      return multipliers;
+    }
+  };
+
   DEVICE Promotion(Storage<Config>& storage, int tile_warp)
       : ring_(storage.scales),
         slots_(ring_.barriers),
@@ -144,20 +161,23 @@ class Promotion<Config, true> {
 
   DEVICE void wait_for_run() const { slots_.wait_full(); }
 
+  // The run must have been awaited.
+  DEVICE Scales load(int in_run, int row_block) const {
+    const auto& block = ring_.runs[slots_.stage()][in_run];
+    const float* down = (Config::kSwapped ? block.b : block.a) + down_ + row_block * Config::kRowBlockStride;
+    const float* across = (Config::kSwapped ? block.a : block.b) + across_;
+    Scales scales{{down[0], down[kIsFineDown ? 8 : 1]}};
+    UNROLL
+    for (int i = 0; i < kPairs; ++i)
+      scales.pairs[i] = *reinterpret_cast<const float2*>(across + i * (kIsFineAcross ? 8 : 2));
+    return scales;
+  }
+
   // Call this just after the MMAs. The wait passes at once after a run's first, but keeps the compiler from moving the
   // loads up, where their latency would hold an MMA back. The pin keeps the products from moving down.
   DEVICE Multipliers read(int in_run, int row_block) const {
     wait_for_run();
-    const auto& block = ring_.runs[slots_.stage()][in_run];
-    const float* down = (Config::kSwapped ? block.b : block.a) + down_ + row_block * Config::kRowBlockStride;
-    const float* across = (Config::kSwapped ? block.a : block.b) + across_;
-    const float rows[] = {down[0], down[kIsFineDown ? 8 : 1]};
-    Multipliers multipliers;
-    UNROLL
-    for (int i = 0; i < 4 * kPairs; ++i) {
-      const float2 pair = *reinterpret_cast<const float2*>(across + i / 4 * (kIsFineAcross ? 8 : 2));
-      multipliers.products[i] = __fmul_rn(rows[i / 2 % 2], i % 2 ? pair.y : pair.x);
-    }
+    Multipliers multipliers = load(in_run, row_block).multiplied();
     ptx::pin_registers(multipliers.products);
     return multipliers;
   }

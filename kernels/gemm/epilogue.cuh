@@ -10,19 +10,16 @@ namespace gemm {
 
 template <class Config>
 DEVICE void warp_store(const WarpTile<Config>& part, typename Config::Sums& sums, char* buffer) {
-  if constexpr (Config::kStagesResults) {
+  const bool is_rolled = part.params.finish == ROLLED_FINISH;
+  if constexpr (Config::kSelects) {
+    warp_select(part, sums);
+  } else if constexpr (Config::kSwapped) {
+    __builtin_expect(is_rolled, 0) ? warp_store_pieces(part, sums, buffer) : warp_store_packed(part, sums);
+  } else {
     warp_wait_for_buffer();
     StripStore<Config> strips(part, buffer);
     if (__builtin_expect(strips.is_bare(), 1)) return strips.warp_store_bare(sums);
-  }
-  if constexpr (Config::kSelects) {
-    warp_select(part, sums);
-  } else if (__builtin_expect(part.params.finish == ROLLED_FINISH, 0)) {
-    warp_store_pieces(part, sums, buffer);
-  } else if constexpr (Config::kSwapped) {
-    warp_store_packed(part, sums);
-  } else {
-    StripStore<Config>(part, buffer).warp_store(sums);
+    __builtin_expect(is_rolled, 0) ? warp_store_pieces(part, sums, buffer) : strips.warp_store(sums);
   }
 }
 

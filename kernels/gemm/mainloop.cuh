@@ -185,9 +185,11 @@ class Mainloop {
       const int index = step % kPartials;
       if (index == 0) operands_.wait_full();
       start_partial(partials[step % 2], index);
-      const Multipliers next = promotion_.read(step / kPartials, index);
+      if (step == 0) promotion_.wait_for_run();
+      // The previous block's promotion hides the latency of these loads.
+      const auto next = promotion_.load(step / kPartials, index);
       if (step > 0) promote<1>(sums, partials[(step - 1) % 2], (step - 1) % kPartials, scales, previous);
-      scales = next;
+      scales = next.multiplied();
       previous = operands_.empty_barrier();
       if (index == kPartials - 1) advance();
     }
