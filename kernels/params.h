@@ -67,8 +67,9 @@ typedef struct {
   int band;                              // how many cluster tiles along M are walked together, for reuse in L2
   int stages;
   int warp_buffers, warp_buffer_bytes;
-  int input_bytes;      // the shared memory for the row that a fused variant quantizes
-  int prefetch_blocks;  // how many blocks of K are fetched to L2 before the previous kernel has finished
+  int input_bytes;          // the shared memory for the row that a fused variant quantizes
+  int spare_bytes;          // unused shared memory, which keeps the next kernel's blocks from crowding onto some SMs
+  int has_settled_offsets;  // Their writer had finished before this kernel could start.
   unsigned long long b_policy, out_policy;  // the L2 policies for loads of b and for stores
 } Choice;
 
@@ -159,6 +160,7 @@ typedef struct {
   int columns, segment_columns, segments;
   float amax_limit, rms_eps;
   QuantizeStep step;
+  int feeds_product;  // The next kernel is one of ours, so it may start before the previous one has finished.
 } QuantizeParams;
 
 enum {

@@ -26,6 +26,7 @@ class RowShare {
   DEVICE bool wait_and_load() {
     // One block is enough, and more would queue up for the same lines.
     if (Normalizes && item == 0) visit_kept(end_, [&](int, int column) { norm_.prefetch_weight(column); });
+    if (params_.feeds_product) ptx::let_next_kernel_start();
     ptx::wait_for_previous_kernel();
     ptx::let_next_kernel_start();
     if (item >= params_.items) return false;

@@ -71,7 +71,7 @@ E4M3_VARIANTS = [
     skinny(16, 128, "overlapped"),
     skinny(32, 128),
     *(tall(tile_m) for tile_m in (48, 88, 104, 144, 184, 200)),
-    cooperative(64, 128, "overlapped"),
+    *(cooperative(64, tile_n, "overlapped") for tile_n in (64, 96, 128)),
     *(cooperative(128, tile_n, "overlapped") for tile_n in (48, 64, 80, 96, 112)),
     *(cooperative(128, tile_n) for tile_n in (128, 144, 160, 176, 192, 208, 224)),
     *(cooperative(192, tile_n) for tile_n in (128, 160, 192)),
@@ -92,10 +92,10 @@ MIXED_FORMATS: list[tuple[Format, Format]] = [("e5m2", "e4m3"), ("e4m3", "e5m2")
 
 # A blockwise variant pays for each segment of its columns, so its widths are multiples of 32.
 BLOCKWISE_SHAPES = [
-    *(skinny(tile_m, 64, "overlapped") for tile_m in (16, 32, 48, 64)),
+    *(skinny(tile_m, 64, "overlapped") for tile_m in (16, 32, 48)),
     skinny(16, 128, "overlapped"),
     skinny(32, 128),
-    cooperative(64, 128, "overlapped"),
+    *(cooperative(64, tile_n, "overlapped") for tile_n in (64, 128)),
     *(cooperative(128, tile_n, "overlapped") for tile_n in (64, 96)),
     *(cooperative(128, tile_n) for tile_n in (128, 160, 192)),
     cooperative(256, 128),

@@ -56,7 +56,8 @@ cdef extern from "params.h":
     ctypedef struct Choice:
         int variant, log_cluster_m, log_cluster_n, split_k, k_slices, blocks_per_sm
         int tile_rows, tile_columns, cluster_tiles_m, cluster_tiles_n, clusters, band
-        int stages, warp_buffers, warp_buffer_bytes, input_bytes, prefetch_blocks
+        int stages, warp_buffers, warp_buffer_bytes, input_bytes, spare_bytes
+        bint has_settled_offsets
         unsigned long long b_policy, out_policy
 
     ctypedef struct Shortlist:
@@ -112,6 +113,7 @@ cdef extern from "params.h":
         int columns, segment_columns, segments
         float amax_limit, rms_eps
         QuantizeStep step
+        bint feeds_product
 
     ctypedef struct LineQuantizeParams:
         char* data

@@ -199,7 +199,7 @@ cdef Status launch_gemm_kernel(
     cdef const Variant* variant = &variants[choice.variant]
     cdef int shared_bytes = (
         variant.header_bytes + choice.warp_buffers * choice.warp_buffer_bytes + choice.stages * variant.stage_bytes
-        + choice.input_bytes
+        + choice.input_bytes + choice.spare_bytes
     )
     cdef int cluster = cluster_size(choice)
     cdef Geometry geometry = Geometry(choice.clusters * cluster, 1, variant.threads, 1, cluster, shared_bytes)

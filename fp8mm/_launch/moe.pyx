@@ -146,6 +146,8 @@ cdef Status plan_moe(Device* device, const GemmProblem* problem, MoePlan* plan, 
     cdef Status status = plan_gemm(device, &products[0], &plan.products[0], stream)
     if not status.code:
         status = plan_gemm(device, &products[1], &plan.products[1], stream)
+    # The first product waits for the scatter before it lets any later kernel start.
+    plan.products[1].choice.has_settled_offsets = not plan.products[0].is_empty
     cdef size_t product_bytes = max(plan.products[0].scratch_bytes, plan.products[1].scratch_bytes)
     plan.product_scratch = reserve(&plan.scratch_bytes, product_bytes)
     return status

@@ -14,6 +14,6 @@ cdef Status launch_quantize(
 # Quantizes with `static_scale` unless that is NULL, and then writes no scale. The scratch must be there.
 # Unless `scale_pitch` is 0, the scale of row m's 1x128 block j goes to `j * scale_pitch + m`.
 cdef Status quantize_with_scratch(
-    Device* device, const QuantizeProblem* problem, const Tensor* static_scale, int64_t scale_pitch, char* scratch,
-    CUstream stream
+    Device* device, const QuantizeProblem* problem, const Tensor* static_scale, int64_t scale_pitch,
+    bint feeds_product, char* scratch, CUstream stream
 ) noexcept nogil

@@ -94,8 +94,8 @@ cdef Status quantize_whole_tensor(
 
 
 cdef Status quantize_with_scratch(
-    Device* device, const QuantizeProblem* problem, const Tensor* static_scale, int64_t scale_pitch, char* scratch,
-    CUstream stream
+    Device* device, const QuantizeProblem* problem, const Tensor* static_scale, int64_t scale_pitch,
+    bint feeds_product, char* scratch, CUstream stream
 ) noexcept nogil:
     cdef Tensor x = problem.x
     cdef Status status
@@ -120,7 +120,7 @@ cdef Status quantize_with_scratch(
     params.data, params.data_pitch = problem.data.data, data_pitch
     params.scale, params.amax_limit = problem.scale, problem.amax_limit
     params.columns = params.segment_columns = row_length(&x)
-    params.segments = 1
+    params.segments, params.feeds_product = 1, feeds_product
     params.scale_row_step = 1 if scale_pitch else ceil_div(params.columns, SCALE_BLOCK)
     params.scale_block_step = scale_pitch or 1
     if problem.normalizes:
@@ -149,5 +149,5 @@ cdef Status launch_quantize(
     cdef Arena arena
     cdef Status status = open_arena(&arena, device, quantize_scratch_bytes(problem), scratch, stream)
     if not status.code:
-        status = quantize_with_scratch(device, problem, NULL, 0, arena.memory, stream)
+        status = quantize_with_scratch(device, problem, NULL, 0, False, arena.memory, stream)
     return close_arena(&arena, device, status, stream)

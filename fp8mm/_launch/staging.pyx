@@ -241,7 +241,8 @@ cdef Status quantize_operand(
         fixed_scale = &problem.operands[SCALE_A]
     fill_quantization(&quantization, problem, plan, role, scratch)
     return quantize_with_scratch(
-        device, &quantization, fixed_scale, scale_pitch(problem, role), scratch + plan.quantize_offset, stream
+        device, &quantization, fixed_scale, scale_pitch(problem, role), role == A, scratch + plan.quantize_offset,
+        stream
     )
 
 

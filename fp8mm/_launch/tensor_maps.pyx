@@ -43,22 +43,31 @@ cdef inline void add_dimension(Dimensions* dimensions, uint64_t length, uint64_t
     dimensions.rank += 1
 
 
+cdef enum Rows:
+    RESULT_ROWS
+    PLAIN_ROWS  # These have the dimensions of GATED_ROWS, with one half and one run.
+    GATED_ROWS  # Runs of rows come from the two halves of each matrix in turn.
+
+
 cdef Status encode(
-    TensorMap* map, const Tensor* tensor, const Matrices* matrices, int box_columns, int box_rows, bint gated
+    TensorMap* map, const Tensor* tensor, const Matrices* matrices, int box_columns, int box_rows, Rows rows
 ) noexcept nogil:
-    """A gated map takes runs of rows from the two halves of each matrix in turn. A swizzle spans a box's row."""
+    """A swizzle spans a box's row."""
     cdef int size = element_bytes(tensor.dtype), swizzle = box_columns * size
     cdef uint64_t pitch = matrices.row_stride or padded_pitch(row_length(tensor) * size)
     cdef uint32_t[MAX_MAP_RANK] steps = [1, 1, 1, 1, 1]
     cdef Dimensions dimensions
     dimensions.rank = 0
     add_dimension(&dimensions, row_length(tensor), size, box_columns)
-    if gated:
+    if rows == GATED_ROWS:
         add_dimension(&dimensions, GATE_RUN, pitch, GATE_RUN)
         add_dimension(&dimensions, 2, matrices.rows // 2 * pitch, 2)
         add_dimension(&dimensions, matrices.rows // (2 * GATE_RUN), GATE_RUN * pitch, box_rows // (2 * GATE_RUN))
     else:
         add_dimension(&dimensions, matrices.rows, pitch, box_rows)
+    if rows == PLAIN_ROWS:
+        add_dimension(&dimensions, 1, pitch, 1)
+        add_dimension(&dimensions, 1, pitch, 1)
     add_dimension(&dimensions, matrices.count if matrices.matrix_stride else 1, matrices.matrix_stride or pitch, 1)
     cdef int code = cuda.cuTensorMapEncodeTiled(
         <cu.CUtensorMap*>map,
@@ -85,12 +94,13 @@ cdef Status encode(
 cdef Status encode_operand(
     OperandMaps* maps, const Tensor* tensor, const Matrices* matrices, int box_rows, int edge_rows, bint gated
 ) noexcept nogil:
-    cdef Status status = encode(&maps.whole, tensor, matrices, BLOCK_K, box_rows, gated)
+    cdef Rows rows = GATED_ROWS if gated else PLAIN_ROWS
+    cdef Status status = encode(&maps.whole, tensor, matrices, BLOCK_K, box_rows, rows)
     if status.code or edge_rows == 0:
         maps.edge = maps.whole  # It is unused, but it is prefetched.
         return status
-    return encode(&maps.edge, tensor, matrices, BLOCK_K, edge_rows, gated)
+    return encode(&maps.edge, tensor, matrices, BLOCK_K, edge_rows, rows)
 
 
 cdef Status encode_result(TensorMap* map, const Tensor* out, const Matrices* matrices, int box_columns) noexcept nogil:
-    return encode(map, out, matrices, box_columns, SLAB_ROWS, False)
+    return encode(map, out, matrices, box_columns, SLAB_ROWS, RESULT_ROWS)

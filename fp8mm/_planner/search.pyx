@@ -20,6 +20,8 @@ from fp8mm._planner.cost cimport VariantCost, cost_variant, predict_microseconds
 cdef enum:
     RESERVED_SHARED_BYTES = 1024  # The driver keeps this much of each block's shared memory.
     MIN_STAGES = 3
+    STREAMING_ROWS = 64  # Tiles of up to this many rows wait for memory, and not for the tensor cores.
+    LEAST_STREAMING_STAGES = 6
     BAND_ROWS = 2048  # This makes the tiles of one round about square.
     TALL_BAND_K = 4096  # Up to this K, a band of twice as many rows still stays in L2.
     MEMORY_BOUND_ROWS = 128
@@ -28,6 +30,8 @@ cdef enum:
     SHORT_K = 1024
     CACHE_BITS = 10
     BUFFER_STEP = SWIZZLE_ROWS * BLOCK_K  # Buffers and stages start at multiples of the swizzle's period.
+
+cdef double STREAMING_MICROSECONDS = 2.1  # Loads that memory needs this long for are enough to keep it busy.
 
 
 cdef struct Search:
@@ -71,15 +75,6 @@ cdef int even_tile_rows(const GemmShape* shape, const Choice* choice) noexcept n
     return ceil_div(shape.m, tiles * step) * step
 
 
-cdef int prefetch_depth(const GemmShape* shape, const Choice* choice) noexcept nogil:
-    """A deep prefetch delays the first load. It pays only where memory is the limit, and each SM has one long tile."""
-    if is_ragged(shape.grouping):
-        return 0
-    if shape.m > MEMORY_BOUND_ROWS or most_cluster_tiles(shape, choice) > choice.clusters or choice.blocks_per_sm > 1:
-        return 3
-    return min(3 + most_k_blocks(shape, choice) // 6, 10)
-
-
 cdef inline uint64_t b_policy(const GemmShape* shape, const Choice* choice) noexcept nogil:
     """Weights that all their readers fetch at about the same time should not push anything else out of L2."""
     if has_ragged_rows(shape):  # Groups vary, so many have a second tile unless the mean is well under one.
@@ -110,7 +105,7 @@ cdef Choice completed(const Hardware* hardware, const GemmShape* shape, Choice c
         choice.clusters = ceil_div(tiles, ceil_div(tiles, choice.clusters))
     choice.tile_rows = even_tile_rows(shape, &choice)
     choice.band = min(choice.cluster_tiles_m, band_rows(shape) // cluster_rows(&choice))
-    choice.prefetch_blocks = prefetch_depth(shape, &choice)
+    choice.has_settled_offsets = False
     choice.b_policy, choice.out_policy = b_policy(shape, &choice), out_policy(shape)
     return choice
 
@@ -129,6 +124,18 @@ cdef void weigh(Search* search, const Choice* choice) noexcept nogil:
 cdef inline int fused_input_bytes(const GemmShape* shape, const Choice* choice) noexcept nogil:
     """Leaves room after the row, because the last MMA reads a whole group of lines."""
     return (most_k_blocks(shape, choice) + SWIZZLE_ROWS) * BLOCK_K
+
+
+cdef int most_useful_stages(const Search* search, const Choice* choice) noexcept nogil:
+    """Loads beyond those that keep memory busy only lengthen its queues, where scales and code wait behind them."""
+    if variants[choice.variant].tile_m > STREAMING_ROWS:
+        return MAX_STAGES
+    if choice.cluster_tiles_m << choice.log_cluster_m > 1 and not has_ragged_rows(search.shape):
+        return MAX_STAGES  # Most loads find their weights in L2.
+    cdef int64_t blocks = most_cluster_tiles(search.shape, choice) * cluster_size(choice)
+    blocks = min(blocks, search.hardware.sm_count * choice.blocks_per_sm)
+    cdef double wanted = STREAMING_MICROSECONDS * search.hardware.memory_bytes_per_us
+    return max(<int>LEAST_STREAMING_STAGES, <int>(wanted / (blocks * choice.tile_columns * BLOCK_K)))
 
 
 cdef bint weigh_stages(Search* search, Choice* choice, int room, int least_buffer) noexcept nogil:
@@ -151,7 +158,10 @@ cdef void try_stages(Search* search, Choice* choice) noexcept nogil:
     choice.input_bytes = fused_input_bytes(search.shape, choice) if search.shape.is_fused else 0
     choice.warp_buffers = ceil_div(variant.consumer_warps, choice.split_k)
     room -= RESERVED_SHARED_BYTES + variant.header_bytes + choice.input_bytes
-    choice.stages = min((room - choice.warp_buffers * least) // variant.stage_bytes, <int>MAX_STAGES)
+    cdef int fitting = min((room - choice.warp_buffers * least) // variant.stage_bytes, <int>MAX_STAGES)
+    choice.stages = min(fitting, most_useful_stages(search, choice))
+    choice.spare_bytes = (fitting - choice.stages) * variant.stage_bytes
+    room -= choice.spare_bytes
     # Floats take long to drain, and a short K drains often, so a stage may be worth less than room for the results.
     if weigh_stages(search, choice, room, least) and (search.shape.result_bytes == 4 or search.shape.k <= SHORT_K):
         choice.stages -= 1

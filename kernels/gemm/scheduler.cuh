@@ -145,7 +145,7 @@ class Scheduler {
     u32 later_groups;
     while (!(later_groups = __ballot_sync(kAllLanes, index_ < window_.units_end))) {
       if (window_.next_group > params_.groups) return {.k_blocks = Tile::kNone};
-      window_.warp_advance(params_.operands[OFFSETS], params_.groups, ragged().extent(), tiles_in);
+      window_.warp_advance(params_.operands[OFFSETS], params_.groups, ragged().extent(), tiles_in, index_);
     }
     const int lane = __ffs(later_groups) - 1, group = window_.group_of(lane);
     const int begin = __shfl_sync(kAllLanes, window_.begin, lane), end = __shfl_sync(kAllLanes, window_.end, lane);

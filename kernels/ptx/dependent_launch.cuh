@@ -9,7 +9,8 @@ namespace ptx {
 // the compiler could hoist its loads above the wait.
 DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
-// Call only after the wait, so that at most two kernels of a stream are in flight.
+// Another library's kernel may take it that all but its predecessor have finished. So call this only after the wait,
+// unless the next kernel is known to be ours.
 DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
 }  // namespace ptx

@@ -20,6 +20,17 @@ DEVICE void load_if(bool condition, const char* address, u32& low, u32& high) {
                : "memory");
 }
 
+template <class Integer>
+DEVICE Integer load_from_l2(const char* address) {
+  Integer value;
+  if constexpr (sizeof(Integer) == 4) {
+    asm volatile("ld.global.cg.b32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  } else {
+    asm volatile("ld.global.cg.b64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  }
+  return value;
+}
+
 DEVICE void prefetch_to_l2(const char* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Starts to copy a float to shared memory. barrier_track_copies waits for it.

@@ -10,64 +10,45 @@ struct Box {
   int column, row, group;
 };
 
-// A gated weight's map has five dimensions: the column, the row in a run, the half, the run and the group.
-struct GatedBox {
-  int column, run, group;
+// An operand's map has five dimensions: the column, the row in a run, the half, the run and the group. Only a gated
+// weight has more than one half and one run, but one form of load keeps branches out of the producer's loop.
+struct OperandBox {
+  int column, row, run, group;
 
-  DEVICE explicit GatedBox(Box box) : column(box.column), run(u32(box.row) / (2 * GATE_RUN)), group(box.group) {}
+  DEVICE OperandBox(Box box, bool is_gated)
+      : column(box.column),
+        row(is_gated ? 0 : box.row),
+        run(is_gated ? u32(box.row) / (2 * GATE_RUN) : 0),
+        group(box.group) {}
 };
 
 DEVICE void tma_prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
-DEVICE void tma_prefetch_to_l2(const TensorMap& map, Box box) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+DEVICE void tma_prefetch_to_l2(const TensorMap& map, OperandBox box) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];"
                :
-               : "l"(&map), "r"(box.column), "r"(box.row), "r"(box.group)
+               : "l"(&map), "r"(box.column), "r"(box.row), "r"(0), "r"(box.run), "r"(box.group)
                : "memory");
 }
 
-DEVICE void tma_prefetch_to_l2(const TensorMap& map, GatedBox box) {
-  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %4, %4, %2, %3}];"
-               :
-               : "l"(&map), "r"(box.column), "r"(box.run), "r"(box.group), "r"(0)
-               : "memory");
-}
-
-DEVICE void tma_load(u32 target, const TensorMap& map, GatedBox box, u32 barrier, u64 policy) {
+DEVICE void tma_load(u32 target, const TensorMap& map, OperandBox box, u32 barrier, u64 policy) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %7, %7, %3, %4}], [%5], %6;"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;"
       :
-      : "r"(target), "l"(&map), "r"(box.column), "r"(box.run), "r"(box.group), "r"(barrier), "l"(policy), "r"(0)
-      : "memory");
-}
-
-DEVICE void tma_load(u32 target, const TensorMap& map, Box box, u32 barrier, u64 policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6;"
-      :
-      : "r"(target), "l"(&map), "r"(box.column), "r"(box.row), "r"(box.group), "r"(barrier), "l"(policy)
+      : "r"(target), "l"(&map), "r"(box.column), "r"(box.row), "r"(0), "r"(box.run), "r"(box.group), "r"(barrier),
+        "l"(policy)
       : "memory");
 }
 
 // Writes to the same address, and signals the same barrier, in every block of `ranks`.
-DEVICE void tma_multicast(u32 target, const TensorMap& map, Box box, u32 barrier, u16 ranks, u64 policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
-      :
-      : "r"(target), "l"(&map), "r"(box.column), "r"(box.row), "r"(box.group), "r"(barrier), "h"(ranks), "l"(policy)
-      : "memory");
-}
-
-DEVICE void tma_multicast(u32 target, const TensorMap& map, GatedBox box, u32 barrier, u16 ranks, u64 policy) {
+DEVICE void tma_multicast(u32 target, const TensorMap& map, OperandBox box, u32 barrier, u16 ranks, u64 policy) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
-      " [%0], [%1, {%2, %8, %8, %3, %4}], [%5], %6, %7;"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8, %9;"
       :
-      : "r"(target), "l"(&map), "r"(box.column), "r"(box.run), "r"(box.group), "r"(barrier), "h"(ranks), "l"(policy),
-        "r"(0)
+      : "r"(target), "l"(&map), "r"(box.column), "r"(box.row), "r"(0), "r"(box.run), "r"(box.group), "r"(barrier),
+        "h"(ranks), "l"(policy)
       : "memory");
 }
 

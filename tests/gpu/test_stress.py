@@ -202,6 +202,22 @@ def test_no_kernel_runs_ahead_of_a_predecessor_that_writes_late(write_late, m):
     assert torch.equal(fp8mm.matmul(a, weights[0].T, 1.0, 1.0, out=out), expected)
 
 
+@pytest.mark.parametrize(("tokens", "inner"), [(1, 128), (6, 256), (200, 128), (6, 0)])
+def test_layers_in_one_graph_each_use_their_own_routing(tokens, inner):
+    """The second product reads its offsets early, from scratch memory that the previous layer filled too."""
+    count, width = 70, 256
+    x, shares = integers(tokens, width), integers(tokens, 2)
+    experts = [(float8(integers(count, *shape)), 2.0**-6) for shape in ((2 * inner, width), (width, inner))]
+    routings = torch.randint(count, (40, tokens, 2), device="cuda")
+    expected = [fp8mm.moe(x, *experts, ids, shares).cpu() for ids in routings]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = [fp8mm.moe(x, *experts, ids, shares) for ids in routings]
+    for _ in range(20):
+        graph.replay()
+        assert torch.equal(torch.stack(results).cpu(), torch.stack(expected))
+
+
 def resident_bytes():
     ctypes.CDLL(None).malloc_trim(0)
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()

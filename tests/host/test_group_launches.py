@@ -29,10 +29,10 @@ def strides(operand):
 def check_padded(gemm, cut, first, second):
     assert (gemm.grouping, gemm.groups, gemm.m, gemm.n, gemm.k) == ("ALONG_K", GROUPS, M, N, cut.blocks * 128)
     assert (gemm.operands.offsets.data, gemm.a_group_step, gemm.b_group_step) == (cut.block_ends, 0, 0)
-    assert (gemm.choice.split_k, gemm.choice.k_slices, gemm.choice.prefetch_blocks) == (1, 1, 0)
+    assert (gemm.choice.split_k, gemm.choice.k_slices, gemm.choice.has_settled_offsets) == (1, 1, False)
     for layout, tensor_map, rows in (first, gemm.a_maps.whole, M), (second, gemm.b_maps.whole, N):
         assert (layout.sources, layout.rows, layout.k, layout.blocks) == (cut.sources, rows, K, cut.blocks)
-        assert (layout.codes, (gemm.k, rows, 1)) == (tensor_map.address, tensor_map.shape)
+        assert (layout.codes, (gemm.k, rows, 1, 1, 1)) == (tensor_map.address, tensor_map.shape)
         assert tensor_map.strides[0] == gemm.k
 
 

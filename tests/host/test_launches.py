@@ -28,7 +28,9 @@ def described(operand):
 
 
 def matrix(tensor_map):
-    return tensor_map.address, tensor_map.shape, tensor_map.strides[0]
+    columns, rows, *halves_and_runs, groups = tensor_map.shape
+    assert halves_and_runs in ([], [1, 1])
+    return tensor_map.address, (columns, rows, groups), tensor_map.strides[0]
 
 
 @with_stand_in()
@@ -77,7 +79,7 @@ def test_batches_and_groups_step_through_their_matrices():
     _, (batched, grouped) = launched()
     for gemm in batched, grouped:
         assert (gemm.m, gemm.groups, gemm.b_group_step) == (M, 3, 1)
-        assert (gemm.b_maps.whole.shape, gemm.b_maps.whole.strides) == ((K, N, 3), (K, N * K))
+        assert (*matrix(gemm.b_maps.whole)[1:], gemm.b_maps.whole.strides[-1]) == ((K, N, 3), K, N * K)
         assert described(gemm.operands.scale_b) == (address_of(scale_b), "FLOAT32", 4 * N, 0, 4)
     assert (batched.a_group_step, batched.operands.scale_a.group_stride, batched.operands.out.group_stride) == (
         1,
@@ -122,6 +124,7 @@ def test_linear_multiplies_what_it_quantized(is_static):
     (kernel, _), (quantize, gemm) = launched()
     assert (kernel, quantize.x, quantize.x_pitch) == ("quantize_rows_bfloat16_e4m3", address_of(x), 2 * K)
     assert matrix(gemm.a_maps.whole) == (quantize.data, (K, M, 1), quantize.data_pitch)
+    assert quantize.feeds_product
     if is_static:
         assert quantize.step == "SCALE_BY_FACTOR"
         assert described(quantize.given) == described(gemm.operands.scale_a) == (address_of(scale), "FLOAT32", 0, 0, 0)
@@ -149,6 +152,7 @@ def test_a_tensor_s_scale_comes_from_the_maxima_of_its_segments():
     assert (segments.step, whole.step, encode.step) == ("FIND_AMAX", "FIND_AMAX", "SCALE_BY_AMAX")
     assert (whole.x, whole.columns, encode.given.data) == (segments.scale, segments.items, whole.scale)
     assert (encode.data, encode.scale) == (address_of(data), address_of(scale))
+    assert not encode.feeds_product
 
 
 @with_stand_in()

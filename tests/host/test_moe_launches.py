@@ -54,9 +54,10 @@ def test_each_kernel_reads_what_the_one_before_it_wrote(tokens, kind):
         assert launches[0].grid[0] * count.chunk_slots >= slots
 
     a, scale_a, hidden = first.a_maps.whole, first.operands.scale_a, first.operands.out
-    assert (a.address, a.shape, a.strides[0]) == (scatter.codes, (WIDTH, slots, 1), scatter.code_pitch)
+    assert (a.address, a.shape, a.strides[0]) == (scatter.codes, (WIDTH, slots, 1, 1, 1), scatter.code_pitch)
     assert (scale_a.data, scale_a.row_stride) == (scatter.scales, 4 if kind == "row" else 40)
     assert (first.gated, first.activation, second.gated, second.activation) == (1, "SILU", 0, "NO_ACTIVATION")
+    assert (first.choice.has_settled_offsets, second.choice.has_settled_offsets) == (False, True)
     assert (quantize.x, quantize.x_pitch, second.a_maps.whole.address) == (
         hidden.data,
         hidden.row_stride,

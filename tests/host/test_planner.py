@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import re
 from pathlib import Path
 
 import numpy as np
@@ -49,13 +50,14 @@ def test_every_candidate_covers_the_problem_and_fits_the_gpu(sm_count):
             assert columns % (8 * along_m) == 0
             assert 0 < choice["clusters"] * along_m * along_n * split <= sm_count * choice["blocks_per_sm"]
             tiles_m = choice["cluster_tiles_m"] * along_m
+            assert along_m > 1 or (tiles_m - 1) * choice["tile_rows"] < m  # A lone block never checks for rows.
             assert m <= tiles_m * choice["tile_rows"] <= tiles_m * variant["tile_m"]
             tiles = choice["cluster_tiles_m"] * choice["cluster_tiles_n"] * choice["k_slices"]
             assert split == 1 or choice["clusters"] == tiles
             assert choice["warp_buffer_bytes"] >= (split - 1) * variant["warp_sum_bytes"]
             buffers = choice["warp_buffers"] * choice["warp_buffer_bytes"]
             used = variant["header_bytes"] + buffers + choice["stages"] * variant["stage_bytes"]
-            assert used * choice["blocks_per_sm"] <= SHARED_BYTES
+            assert (used + choice["spare_bytes"]) * choice["blocks_per_sm"] <= SHARED_BYTES
 
 
 @pytest.mark.parametrize("formats", list(itertools.product(("e4m3", "e5m2"), repeat=2)))
@@ -77,6 +79,17 @@ def test_the_schedule_follows_the_regime():
     assert best(4, 1024, 16384).choice["split_k"] > 1
     assert best(6000, 5120, 5120).variant["schedule"] == "cooperative"
     assert best(6000, 5120, 5120, accumulation="fast").variant["summation"] == "fast"
+
+
+def test_few_rows_keep_as_many_weights_in_flight_as_memory_can_use():
+    def stages(n, **changes):
+        found = tuning.candidates(8, n, 4096, accumulation="invariant", hardware=hardware(**changes))
+        choice = next(each.choice for each in found if re.fullmatch(r"skinny_16x64.*/1x1x1/1/\d+/1", str(each)))
+        # The block still takes so much shared memory that no second one joins it.
+        assert choice["stages"] * 80 * 128 + choice["spare_bytes"] == 16 * 80 * 128
+        return choice["stages"]
+
+    assert (stages(8192), stages(8192, memory_bytes_per_us=4.8e6), stages(1024)) == (6, 9, 16)
 
 
 def test_chips_of_one_model_make_the_same_choices():
@@ -140,7 +153,7 @@ def test_groups_get_launches_that_fit_the_gpu(grouping):
             assert split == 1 or choice["clusters"] == tiles_m * choice["cluster_tiles_n"]
             assert split == 1 or grouping in ("batched", "along_m")
             # Only the device knows where a group starts, so nothing may be shared along its axis or fetched early.
-            assert grouping == "batched" or choice["prefetch_blocks"] == 0
+            assert not choice["has_settled_offsets"]
             assert {"along_m": along_m, "along_n": along_n}.get(grouping, 1) == 1
 
 
@@ -161,7 +174,7 @@ def test_a_fused_launch_has_room_for_its_share_of_the_row():
             assert variant["is_fused"] and choice["input_bytes"] * choice["split_k"] >= k
             buffers = choice["warp_buffers"] * choice["warp_buffer_bytes"]
             used = variant["header_bytes"] + buffers + choice["stages"] * variant["stage_bytes"]
-            assert (used + choice["input_bytes"]) * choice["blocks_per_sm"] <= SHARED_BYTES
+            assert (used + choice["input_bytes"] + choice["spare_bytes"]) * choice["blocks_per_sm"] <= SHARED_BYTES
 
 
 def test_few_tiles_with_a_long_k_fill_the_gpu():
