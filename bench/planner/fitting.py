@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from scipy.optimize import least_squares
+from scipy.optimize import Bounds, minimize
 
 from fp8mm._measure import tuning
 from fp8mm._planner import cost
@@ -20,9 +20,12 @@ FORGIVEN_SHARE = 0.75
 # A launch matters less the slower it is than its shape's best, as this power of the ratio.
 FOCUS = 4.0
 # How firmly the logarithms are held to where they start (rates) and to zero (corrections).
-RATE_PULL, CORRECTION_PULL = 0.03, 0.5
+RATE_PULL, CORRECTION_PULL = 0.1, 1.0
+REACH = 2.0  # No logarithm moves further, so a trial step cannot overflow.
 # What a wrong pick loses counts too, with this weight. Launches predicted within about TIE of the best share the pick.
-REGRET_WEIGHT, TIE = 12.0, 0.02
+REGRET_WEIGHT, TIE = 2.0, 0.015
+# An error counts as its square up to about this size, and beyond it only in proportion.
+NOISE = 0.03
 
 
 def fit(timings: Timings, start: Model, foreign_share: float, steps: int) -> Model:
@@ -42,15 +45,18 @@ def fit(timings: Timings, start: Model, foreign_share: float, steps: int) -> Mod
             "corrections": dict(zip(corrections, values[len(rates) :], strict=True)),
         }
 
-    def residuals(logarithms: Floats) -> Floats:
+    def loss(logarithms: Floats) -> float:
         cost.use_model(model_of(logarithms))
         predicted = np.array(samples.predict())
         errors = np.log(predicted / microseconds)
         ranking_errors = weights * (errors - FORGIVEN_SHARE * timings.spread(timings.average(errors, weights)))
         regrets = timings.average(losses, timings.over_least(predicted) ** (-1 / TIE))
-        return np.concatenate([ranking_errors, REGRET_WEIGHT * regrets, pulls * (logarithms - prior)])
+        misfit = NOISE * np.hypot(ranking_errors, NOISE).sum()
+        return float(misfit + REGRET_WEIGHT * regrets.sum() + pulls @ (logarithms - prior) ** 2)
 
-    fitted = model_of(least_squares(residuals, prior, loss="soft_l1", f_scale=0.03, ftol=1e-4, max_nfev=steps).x)
+    options = {"maxiter": steps, "maxfun": np.inf, "maxcor": 30, "eps": 1e-5}
+    bounds = Bounds(prior - REACH, prior + REACH)
+    fitted = model_of(minimize(loss, prior, method="L-BFGS-B", bounds=bounds, options=options).x)
     return {part: {name: float(f"{value:.4g}") for name, value in fitted[part].items()} for part in fitted}
 
 
@@ -62,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--foreign-share", type=float, default=0.5, help="how much times behind a foreign kernel count, from 0 to 1"
     )
-    parser.add_argument("--steps", type=int, default=30, help="the most steps of the fit (default: %(default)s)")
+    parser.add_argument("--steps", type=int, default=150, help="the most steps of the fit (default: %(default)s)")
     arguments = parser.parse_args(argv)
     if not 0 <= arguments.foreign_share <= 1:
         parser.error(f"--foreign-share is {arguments.foreign_share}; it must be from 0 to 1")

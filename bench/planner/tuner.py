@@ -41,6 +41,8 @@ MEMORY_BOUND_ROWS = 64
 SPACER, NEIGHBOUR_CALLS = Shape(16, 8192, 2048), 32
 POOL_BYTES = 4 << 30
 SAVE_SECONDS = 20
+# Calls with groups take turns at these. The group of rank r is chosen in proportion to r to the power of minus this.
+GROUP_SKEWS = (0.0, 0.7)
 
 
 def entrants(candidates: Sequence[Candidate], patterns: Sequence[str]) -> list[Candidate]:
@@ -83,6 +85,11 @@ class Pool:
         return self.codes.as_strided(size, strides, start)
 
 
+def _random_offsets(rows: int, groups: int, skew: float) -> torch.Tensor:
+    popularity = (torch.randperm(groups) + 1.0) ** -skew
+    return popularity.multinomial(rows, replacement=True).bincount(minlength=groups).cumsum(0).int()
+
+
 class Product:
     """Each call of it has the same activations, and a cold weight."""
 
@@ -97,17 +104,18 @@ class Product:
         else:
             grid = -(-n // BLOCK), -(-k // BLOCK)
             scales = empty_block_scales(m, k, device), torch.empty(*stack, *grid, device=device).mT
-        self.others = [scale.uniform_(0.5 / E4M3_MAX, 1.5 / E4M3_MAX) for scale in scales]
-        if stack:  # Each row goes to a random group.
+        self.others = [[scale.uniform_(0.5 / E4M3_MAX, 1.5 / E4M3_MAX) for scale in scales]]
+        if stack:
             self.function = fp8mm.grouped_matmul
-            self.others.append(torch.randint(*stack, (m,)).bincount(minlength=stack[0]).cumsum(0).int().to(device))
+            self.others = [[*scales, _random_offsets(m, stack[0], skew).to(device)] for skew in GROUP_SKEWS]
         self.keywords["out"] = self()
 
-    def __call__(self, _index: int = 0) -> Any:
-        return self.function(self.a, self.pool.take(*self.layout), *self.others, **self.keywords)
+    def __call__(self, index: int = 0) -> Any:
+        others = self.others[index % len(self.others)]
+        return self.function(self.a, self.pool.take(*self.layout), *others, **self.keywords)
 
     def kernel(self) -> str:
-        return str(fp8mm.explain(self.a, self.pool.take(*self.layout), *self.others, **self.keywords).kernel)
+        return str(fp8mm.explain(self.a, self.pool.take(*self.layout), *self.others[0], **self.keywords).kernel)
 
 
 class Tuner:
@@ -129,7 +137,7 @@ class Tuner:
             if (kernel := product.kernel()) != candidates[-1].variant["name"]:
                 raise ValueError(f"the call runs {kernel} when it is told to run {candidates[-1]}")
         call_us = candidates[0].predicted_us
-        calls = max(2, min(MOST_CALLS, round(GRAPH_US / call_us)))
+        calls = 2 * max(1, min(MOST_CALLS // 2, round(GRAPH_US / 2 / call_us)))
         graphs = dict(self.alone)
         for candidate in candidates:
             with tuning.running(candidate):
@@ -144,7 +152,7 @@ class Tuner:
         return shape._asdict() | {"options": options, "launches": launches}
 
     def _behind(self, neighbour: str, product: Product, calls: int) -> Graph:
-        return self.timer.capture(lambda index: (self.neighbours[neighbour](index), product()), calls)
+        return self.timer.capture(lambda index: (self.neighbours[neighbour](index), product(index)), calls)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

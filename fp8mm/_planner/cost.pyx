@@ -18,8 +18,6 @@ import json
 import os
 
 MODEL_PATH = os.path.join(os.path.dirname(os.path.abspath(__file__)), "cost.json")
-# Some experts are more popular than others. Beyond chance, the sizes of groups are taken to deviate by this share.
-cdef double GROUP_SKEW = 0.1
 
 
 # Times are in microseconds. "Area" counts a tile's elements in thousands, and "rows" are of BLOCK_K bytes.
@@ -42,9 +40,11 @@ cdef struct Rates:
     double shared_a, shared_b, split, split_per_area, split_per_inbox_kb
     double slices, per_slice, slice_traffic
     # These apply only with offsets. The first is the share of a tile's rows that costs time though it is empty.
-    double grouped_padding, grouped_unevenness, grouped_tile_latency
-    # These shares are added to the limit: of narrowed tiles, and of groups whose blocks are not kept in step by pairs.
-    double narrowed, grouped_alone
+    double grouped_padding, grouped_unevenness, grouped_tile_latency, grouped_edge, grouped_rereads
+    # Some experts are more popular than others. Beyond chance, the sizes of groups deviate by this share.
+    double grouped_skew
+    # These shares are added to the limit: of narrowed tiles, of blocks that share an SM, and of pairs in groups.
+    double narrowed, shared_sm, grouped_pair
 
 
 cdef Rates rates
@@ -76,12 +76,18 @@ cdef inline double mean_ceiling(double middle, double reach) noexcept nogil:
     return (ceiling_integral(middle + reach) - ceiling_integral(middle - reach)) / (2 * reach)
 
 
+cdef inline double chance_of_several(double mean_count) noexcept nogil:
+    """With offsets a count is an expectation, and comparing it with 1 would leave the answer to rounding."""
+    return min(1.0, mean_count - 1)
+
+
 cdef inline double row_tiles(const GemmShape* shape, int tile_m, double matrices) noexcept nogil:
     """Counts the tiles down all matrices. With offsets it is an expectation, since only the device knows them."""
     if not has_ragged_rows(shape):
         return ceil_div(shape.m, tile_m) * matrices
     cdef double rows = shape.m / matrices
-    return matrices * mean_ceiling(rows / tile_m, sqrt(3 * (rows + (GROUP_SKEW * rows) ** 2)) / tile_m)
+    cdef double variance = rows + (rates.grouped_skew * rows) ** 2
+    return matrices * mean_ceiling(rows / tile_m, sqrt(3 * variance) / tile_m)
 
 
 cdef inline void cost_mainloop(
@@ -133,6 +139,8 @@ cdef void cost_variant(const Hardware* hardware, const GemmShape* shape, int ind
         else rates.pingpong_epilogue_per_area if variant.schedule == PINGPONG
         else rates.epilogue_per_area
     )
+    if has_ragged_rows(shape) and variant.schedule != SKINNY:  # A group's last rows cannot go out by TMA.
+        cost.tile += rates.grouped_edge * variant.warpgroup_columns * cost.matrices / tiles_m
 
     # The bound spreads the work perfectly, with deep pipelines and clusters that cost nothing.
     cdef double tiles_per_sm = tiles_m * shape.n / variant.tile_n / hardware.sm_count
@@ -174,12 +182,12 @@ cdef inline double l2_microseconds(const Choice* choice, const Spread* spread, d
     """Returns the time for one block of K. Blocks that ask for the same lines at once do not all pay alike."""
     cdef double per_a_row = rates.l2_per_a_row if spread.is_uniform else rates.l2_per_b_row
     cdef double microseconds = per_a_row * a_rows + rates.l2_per_b_row * spread.b_rows
-    if spread.readers > 1 and not choice.log_cluster_m:
-        microseconds += spread.b_rows * (
+    if not choice.log_cluster_m:
+        microseconds += chance_of_several(spread.readers) * spread.b_rows * (
             rates.l2_per_cold_b_row / spread.readers + rates.l2_per_raced_b_row * choice.log_cluster_n
         )
     if choice.split_k > 1 and cluster_size(choice) == choice.split_k:
-        microseconds += rates.l2_per_lone_row * (a_rows + spread.b_rows)
+        microseconds += rates.l2_per_lone_row * (a_rows + spread.b_rows * (1 - 1 / spread.readers))
     return microseconds
 
 
@@ -189,17 +197,21 @@ cdef inline double limit_microseconds(
     cdef double tile_latency = rates.tile_latency if spread.is_uniform else rates.grouped_tile_latency
     tile_latency = max(0.0, tile_latency - cost.tile)  # The next tile is prepared during the epilogue.
     cdef double waits8 = cost.chain8 + eighth_power(rates.load_latency / choice.stages)
-    if choice.blocks_per_sm > 1 and spread.rounds > 1:  # Blocks that share an SM hide each other's waits.
-        waits8 *= eighth_power(0.5)
+    if choice.blocks_per_sm > 1:  # Blocks that share an SM hide each other's waits.
+        waits8 *= eighth_power(1 - 0.5 * chance_of_several(spread.rounds))
     cdef double a_rows = cost.a_rows * (0.5 if choice.log_cluster_n else 1.0)
     cdef double blocks_per_sm = spread.blocks / hardware.sm_count
     cdef double added = rates.narrowed if choice.tile_columns < variants[choice.variant].tile_n else 0
-    if not spread.is_uniform and not choice.log_cluster_n:
-        added += rates.grouped_alone
+    added += rates.shared_sm * (choice.blocks_per_sm - 1)
+    cdef double memory = cost.memory
+    if not spread.is_uniform:
+        added += rates.grouped_pair * choice.log_cluster_n
+        # A group's later tiles may come too late to find its weights in L2.
+        memory += cost.weights * rates.grouped_rereads * min(2.0, spread.readers - 1)
     return (1 + added) * eighth_root(
         eighth_power(spread.rounds * spread.k_blocks) * (busy8(cost, choice.tile_columns) + waits8)
         + eighth_power(spread.rounds * tile_latency * (0.5 if choice.blocks_per_sm > 1 else 1))
-        + eighth_power(cost.memory * (1 + rates.idle_sms * max(0.0, 1 - blocks_per_sm)))
+        + eighth_power(memory * (1 + rates.idle_sms * max(0.0, 1 - blocks_per_sm)))
         + eighth_power(blocks_per_sm * spread.k_blocks) * (
             eighth_power(l2_microseconds(choice, spread, a_rows))
             + eighth_power(cost.power + rates.power_per_l2_row * (a_rows + spread.b_rows))
@@ -207,9 +219,9 @@ cdef inline double limit_microseconds(
     )
 
 
-cdef inline double unevenness(double blocks_per_unit) noexcept nogil:
-    cdef double idle_share = 1 - blocks_per_unit / ceil(blocks_per_unit)
-    return idle_share * idle_share if blocks_per_unit > 1 else 0
+cdef inline double unevenness(const Spread* spread) noexcept nogil:
+    cdef double idle_share = 1 - spread.load / spread.rounds
+    return idle_share * idle_share * chance_of_several(spread.rounds)
 
 
 cdef inline double ramp_microseconds(
@@ -218,17 +230,14 @@ cdef inline double ramp_microseconds(
     """Returns what starting and finishing cost, when memory is not kept busy."""
     cdef double filled = min(spread.k_blocks, <double>choice.stages)
     # SMs with more blocks than the others finish late, and readers of the same bytes drift apart.
-    cdef double microseconds = cost.weights * rates.uneven_sms * unevenness(spread.load)
+    cdef double microseconds = cost.weights * rates.uneven_sms * unevenness(spread)
     if choice.cluster_tiles_n > 1:
         microseconds += cost.streamed_a * rates.shared_a_traffic
     # The next kernel's blocks start early, and prefetch, only where this one's leave room.
     cdef double room = hardware.sm_count * choice.blocks_per_sm
     microseconds += rates.late_start * (1 if spread.blocks >= room else max(0.0, 2 - room / spread.blocks))
-    if spread.readers > 1:
-        microseconds += (
-            rates.first_traffic * min(spread.blocks, room) * filled * spread.b_rows * BLOCK_K
-            / hardware.memory_bytes_per_us
-        )
+    cdef double first_bytes = min(spread.blocks, room) * filled * spread.b_rows * BLOCK_K
+    microseconds += rates.first_traffic * chance_of_several(spread.readers) * first_bytes / hardware.memory_bytes_per_us
     if variants[choice.variant].schedule == SKINNY:
         microseconds += rates.backlog_per_row * filled * choice.tile_columns
     return microseconds
