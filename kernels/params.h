@@ -70,6 +70,7 @@ typedef struct {
   int input_bytes;          // the shared memory for the row that a fused variant quantizes
   int spare_bytes;          // unused shared memory, which keeps the next kernel's blocks from crowding onto some SMs
   int has_settled_offsets;  // Their writer had finished before this kernel could start.
+  int starts_alone;         // It is no dependent launch.
   unsigned long long b_policy, out_policy;  // the L2 policies for loads of b and for stores
 } Choice;
 
@@ -215,4 +216,4 @@ typedef struct {
 } WalkParams;
 
 // Both compilers must lay these out alike.
-FP8MM_ASSERT(sizeof(OperandParams) == 40 && sizeof(Choice) == 88 && alignof(GemmParams) == 64);
+FP8MM_ASSERT(sizeof(OperandParams) == 40 && sizeof(Choice) == 96 && alignof(GemmParams) == 64);

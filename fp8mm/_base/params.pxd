@@ -57,7 +57,7 @@ cdef extern from "params.h":
         int variant, log_cluster_m, log_cluster_n, split_k, k_slices, blocks_per_sm
         int tile_rows, tile_columns, cluster_tiles_m, cluster_tiles_n, clusters, band
         int stages, warp_buffers, warp_buffer_bytes, input_bytes, spare_bytes
-        bint has_settled_offsets
+        bint has_settled_offsets, starts_alone
         unsigned long long b_policy, out_policy
 
     ctypedef struct Shortlist:

@@ -204,6 +204,6 @@ cdef Status launch_gemm_kernel(
     cdef int cluster = cluster_size(choice)
     cdef Geometry geometry = Geometry(choice.clusters * cluster, 1, variant.threads, 1, cluster, shared_bytes)
     if not status.code:
-        status = launch_kernel(device, kernels.gemm[choice.variant], geometry, &params, stream)
+        status = launch_kernel(device, kernels.gemm[choice.variant], geometry, &params, stream, not choice.starts_alone)
     leave_context(pushed)
     return status

@@ -12,9 +12,9 @@ cdef struct Geometry:
 
 
 cdef cu.CUlaunchConfig configure(Geometry geometry, cu.CUlaunchAttribute* attributes, CUstream stream) noexcept nogil
-# The kernel may start before the previous one in the stream has finished, and must wait for it itself.
+# A dependent kernel may start before the previous one in the stream has finished, and must wait for it itself.
 cdef Status launch_kernel(
-    Device* device, CUfunction function, Geometry geometry, void* params, CUstream stream
+    Device* device, CUfunction function, Geometry geometry, void* params, CUstream stream, bint is_dependent=*
 ) noexcept nogil
 cdef Status launch_quantizer(
     Device* device, Quantizer quantizer, DType input, DType format, Geometry geometry, void* params, CUstream stream

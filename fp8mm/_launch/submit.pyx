@@ -17,24 +17,20 @@ cdef cu.CUlaunchConfig configure(Geometry geometry, cu.CUlaunchAttribute* attrib
     )
 
 
-cdef Status submit(Device* device, CUfunction function, const cu.CUlaunchConfig* config, void* params) noexcept nogil:
-    cdef bint pushed
-    cdef Status status = enter_context(device, &pushed)
-    if not status.code:
-        status = status_of(cuda.cuLaunchKernelEx(config, function, &params, NULL), "cuLaunchKernelEx")
-        leave_context(pushed)
-    return status
-
-
 cdef Status launch_kernel(
-    Device* device, CUfunction function, Geometry geometry, void* params, CUstream stream
+    Device* device, CUfunction function, Geometry geometry, void* params, CUstream stream, bint is_dependent=True
 ) noexcept nogil:
     cdef cu.CUlaunchAttribute[2] attributes
     cdef cu.CUlaunchConfig config = configure(geometry, attributes, stream)
     attributes[config.numAttrs].id = cu.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     attributes[config.numAttrs].value.programmaticStreamSerializationAllowed = 1
-    config.numAttrs += 1
-    return submit(device, function, &config, params)
+    config.numAttrs += is_dependent
+    cdef bint pushed
+    cdef Status status = enter_context(device, &pushed)
+    if not status.code:
+        status = status_of(cuda.cuLaunchKernelEx(&config, function, &params, NULL), "cuLaunchKernelEx")
+        leave_context(pushed)
+    return status
 
 
 cdef Status launch_quantizer(
@@ -50,7 +46,7 @@ cdef Status launch_quantizer(
 
 cdef Status launch_idle(Device* device, int microseconds, CUstream stream) noexcept nogil:
     cdef const Kernels* kernels
-    cdef cu.CUlaunchAttribute[2] attributes
-    cdef cu.CUlaunchConfig config = configure(Geometry(1, 1, 1, 1, 1, 0), attributes, stream)
     cdef Status status = load_kernels(device, &kernels)
-    return status if status.code else submit(device, kernels.idle, &config, &microseconds)
+    if status.code:
+        return status
+    return launch_kernel(device, kernels.idle, Geometry(1, 1, 1, 1, 1, 0), &microseconds, stream, False)

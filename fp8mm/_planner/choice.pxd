@@ -9,6 +9,7 @@ from fp8mm._planner.catalog cimport Scales, variants
 cdef enum:
     MAX_CLUSTER = 8  # This is the portable limit.
     CACHED_BYTES = 24_000_000  # An array that is larger than this does not stay in L2.
+    STREAMING_ROWS = 64  # Tiles of up to this many rows wait for memory, and not for the tensor cores.
     LEAST_SLICED_K = 16384
     LEAST_SLICED_ASPECT = 8  # K is sliced only if it is this many times M and N.
     LEAST_SLICE_BLOCKS = 4

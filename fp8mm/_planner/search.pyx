@@ -12,15 +12,14 @@ from fp8mm._planner.catalog cimport (
     BLOCKWISE, COLUMNWISE, MAX_VARIANTS, PINGPONG, SKINNY, Variant, variant_count, variants
 )
 from fp8mm._planner.choice cimport (
-    CACHED_BYTES, LEAST_SLICE_BLOCKS, MAX_CLUSTER, cluster_rows, cluster_size, has_ragged_rows, most_k_blocks,
-    most_slices, warp_result_bytes
+    CACHED_BYTES, LEAST_SLICE_BLOCKS, MAX_CLUSTER, STREAMING_ROWS, cluster_rows, cluster_size, has_ragged_rows,
+    most_k_blocks, most_slices, warp_result_bytes
 )
 from fp8mm._planner.cost cimport VariantCost, cost_variant, predict_microseconds
 
 cdef enum:
     RESERVED_SHARED_BYTES = 1024  # The driver keeps this much of each block's shared memory.
     MIN_STAGES = 3
-    STREAMING_ROWS = 64  # Tiles of up to this many rows wait for memory, and not for the tensor cores.
     LEAST_STREAMING_STAGES = 6
     BAND_ROWS = 2048  # This makes the tiles of one round about square.
     TALL_BAND_K = 4096  # Up to this K, a band of twice as many rows still stays in L2.
@@ -28,6 +27,7 @@ cdef enum:
     CONCURRENT_ROWS = 512
     CONCURRENT_K = 16384  # Over a longer K, the readers of the same weights drift apart.
     SHORT_K = 1024
+    LONG_MICROSECONDS = 120
     CACHE_BITS = 10
     BUFFER_STEP = SWIZZLE_ROWS * BLOCK_K  # Buffers and stages start at multiples of the swizzle's period.
 
@@ -95,7 +95,19 @@ cdef inline int band_rows(const GemmShape* shape) noexcept nogil:
     return BAND_ROWS * 2 if shape.k <= TALL_BAND_K else BAND_ROWS
 
 
-cdef Choice completed(const Hardware* hardware, const GemmShape* shape, Choice choice) noexcept nogil:
+cdef inline bint starts_alone(const GemmShape* shape, const Choice* choice, double microseconds) noexcept nogil:
+    """Blocks that start early land wherever an SM falls free, and those that read the same lines then lose about 2%.
+
+    A long launch gains less than that by starting early. Pairs of a dense product are placed together in any case.
+    """
+    if microseconds < LONG_MICROSECONDS or variants[choice.variant].tile_m <= STREAMING_ROWS:
+        return False
+    return has_ragged_rows(shape) or choice.log_cluster_m + choice.log_cluster_n == 0
+
+
+cdef Choice completed(
+    const Hardware* hardware, const GemmShape* shape, Choice choice, double microseconds
+) noexcept nogil:
     """Adds what the cost model does not look at."""
     cdef int64_t tiles = most_cluster_tiles(shape, &choice)
     cdef int64_t at_once = hardware.clusters_at_once[cluster_size(&choice)] * choice.blocks_per_sm
@@ -105,7 +117,7 @@ cdef Choice completed(const Hardware* hardware, const GemmShape* shape, Choice c
         choice.clusters = ceil_div(tiles, ceil_div(tiles, choice.clusters))
     choice.tile_rows = even_tile_rows(shape, &choice)
     choice.band = min(choice.cluster_tiles_m, band_rows(shape) // cluster_rows(&choice))
-    choice.has_settled_offsets = False
+    choice.has_settled_offsets, choice.starts_alone = False, starts_alone(shape, &choice, microseconds)
     choice.b_policy, choice.out_policy = b_policy(shape, &choice), out_policy(shape)
     return choice
 
@@ -115,7 +127,7 @@ cdef void weigh(Search* search, const Choice* choice) noexcept nogil:
     cdef double microseconds = predict_microseconds(search.hardware, search.shape, cost, choice)
     cdef Choice whole
     if search.observe != NULL:
-        whole = completed(search.hardware, search.shape, choice[0])
+        whole = completed(search.hardware, search.shape, choice[0], microseconds)
         search.observe(&whole, microseconds, search.context)
     if microseconds < search.best_microseconds:
         search.best, search.best_microseconds = choice[0], microseconds
@@ -314,7 +326,7 @@ cdef void choose(const Hardware* hardware, const GemmShape* shape, Choice* choic
     cdef Search search
     search.hardware, search.shape, search.observe = hardware, shape, NULL
     run_search(&search)
-    choice[0] = completed(hardware, shape, search.best)
+    choice[0] = completed(hardware, shape, search.best, search.best_microseconds)
     remember(hardware.key, shape, choice)
 
 

@@ -119,6 +119,16 @@ def test_a_call_launches_the_best_of_all_candidates_though_its_search_stops_earl
 
 
 @with_stand_in()
+def test_only_a_long_grouped_product_waits_for_an_idle_gpu():
+    weights = fp8mm.to_device(np.zeros((2, 8192, 4096), E4M3))
+    for rows, is_dependent in (8, True), (400, True), (8000, False):
+        a, offsets = fp8mm.to_device(np.zeros((rows, 4096), E4M3)), np.array([rows // 2, rows], np.int32)
+        fp8mm.grouped_matmul(a, weights.mT, 1.0, 1.0, fp8mm.to_device(offsets))
+        (launch,) = StandIn().take_launches()
+        assert launch.dependent == is_dependent
+
+
+@with_stand_in()
 def test_linear_is_one_launch_only_for_a_single_short_row():
     # A K of 4100 also makes the weight be repacked. N is too large for K to be cut into slices.
     for m, k, launches in (1, 4096, 1), (2, 1024, 2), (1, 2**14, 2), (1, 4100, 3):
