@@ -61,6 +61,8 @@ class Timings:
         if not starts:
             raise ValueError("There are no timings of launches that the planner lists; make some with bench/tune.py.")
         self.own, self.foreign = np.array(microseconds, np.float64).T
+        # What came before makes no difference to a launch that waits for an idle GPU.
+        self.own = np.where([each.choice["starts_alone"] for each in self.candidates], self.foreign, self.own)
         self.starts = np.array(starts)
 
     def blend(self, foreign_share: float = 0.5) -> Floats:

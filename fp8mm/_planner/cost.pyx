@@ -11,7 +11,7 @@ from fp8mm._base.params cimport ACTIVATED_FINISH, BLOCK_K, PLAIN_FINISH, ROLLED_
 from fp8mm._base.tensor cimport ceil_div
 from fp8mm._planner.catalog cimport COOPERATIVE, MAX_VARIANTS, PINGPONG, SKINNY, Variant, variant_count, variants
 from fp8mm._planner.choice cimport (
-    CACHED_BYTES, cluster_size, has_ragged_rows, most_k_blocks, warp_result_bytes
+    CACHED_BYTES, STREAMING_ROWS, cluster_size, has_ragged_rows, most_k_blocks, warp_result_bytes
 )
 
 import json
@@ -34,7 +34,7 @@ cdef struct Rates:
     double idle_sms, uneven_sms, first_traffic, shared_a_traffic
     # These are for one tile.
     double tile_latency, epilogue_per_area, skinny_epilogue_per_area, pingpong_epilogue_per_area
-    double general_per_area, skinny_general_per_area, activation_per_area, unbuffered_per_kb
+    double general_per_area, skinny_general_per_area, activation_per_area, unbuffered_per_kb, per_strip
     # These are for one launch.
     double launch, skinny_launch, late_start, backlog_per_row, drain_per_area
     double shared_a, shared_b, split, split_per_area, split_per_inbox_kb
@@ -43,8 +43,10 @@ cdef struct Rates:
     double grouped_padding, grouped_unevenness, grouped_tile_latency, grouped_edge, grouped_rereads
     # Some experts are more popular than others. Beyond chance, the sizes of groups deviate by this share.
     double grouped_skew
-    # These shares are added to the limit: of narrowed tiles, of blocks that share an SM, and of pairs in groups.
-    double narrowed, shared_sm, grouped_pair
+    # These shares are added to the limit: of a narrowed tile's area, and of a shared SM.
+    double narrowed, shared_sm
+    # In groups, a pair holds tiles of few rows back, and keeps those of many rows in step.
+    double grouped_pair, grouped_alone
 
 
 cdef Rates rates
@@ -139,8 +141,11 @@ cdef void cost_variant(const Hardware* hardware, const GemmShape* shape, int ind
         else rates.pingpong_epilogue_per_area if variant.schedule == PINGPONG
         else rates.epilogue_per_area
     )
-    if has_ragged_rows(shape) and variant.schedule != SKINNY:  # A group's last rows cannot go out by TMA.
-        cost.tile += rates.grouped_edge * variant.warpgroup_columns * cost.matrices / tiles_m
+    cdef int strips = ceil_div(variant.warpgroup_columns, variant.strip_columns) if variant.schedule != SKINNY else 0
+    cdef int row_blocks = variant.warp_sum_bytes // (64 * variant.warpgroup_columns)
+    cost.tile += rates.per_strip * strips * row_blocks
+    if has_ragged_rows(shape):  # A group's last rows cannot go out by TMA.
+        cost.tile += rates.grouped_edge * strips * cost.matrices / tiles_m
 
     # The bound spreads the work perfectly, with deep pipelines and clusters that cost nothing.
     cdef double tiles_per_sm = tiles_m * shape.n / variant.tile_n / hardware.sm_count
@@ -201,11 +206,15 @@ cdef inline double limit_microseconds(
         waits8 *= eighth_power(1 - 0.5 * chance_of_several(spread.rounds))
     cdef double a_rows = cost.a_rows * (0.5 if choice.log_cluster_n else 1.0)
     cdef double blocks_per_sm = spread.blocks / hardware.sm_count
-    cdef double added = rates.narrowed if choice.tile_columns < variants[choice.variant].tile_n else 0
-    added += rates.shared_sm * (choice.blocks_per_sm - 1)
+    cdef double added = rates.shared_sm * (choice.blocks_per_sm - 1)
+    if choice.tile_columns < variants[choice.variant].tile_n:
+        added += rates.narrowed * area_of(&variants[choice.variant])
     cdef double memory = cost.memory
     if not spread.is_uniform:
-        added += rates.grouped_pair * choice.log_cluster_n
+        if variants[choice.variant].tile_m <= STREAMING_ROWS:
+            added += rates.grouped_pair * choice.log_cluster_n
+        else:
+            added += rates.grouped_alone * (1 - choice.log_cluster_n)
         # A group's later tiles may come too late to find its weights in L2.
         memory += cost.weights * rates.grouped_rereads * min(2.0, spread.readers - 1)
     return (1 + added) * eighth_root(
