@@ -5,6 +5,7 @@ The engines start side by side, each in its own process, and then take turns on 
 
 import argparse
 import contextlib
+import itertools
 import multiprocessing
 import statistics
 import sys
@@ -12,7 +13,6 @@ from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 from harness import results
 from harness.results import Row
@@ -23,15 +23,16 @@ from serving.models import MODELS
 ENTRANTS = ("fp8mm", "vllm")
 # Rounding alone moves the last of 32 layers by a tenth, and a misplaced scale moves it by far more.
 TOLERANCE = 0.2
+FORWARD_ROUNDS = 3  # The GPU's times are steady. Only the wall clock needs the other rounds.
 
-Samples = dict[tuple[str, engine.Case], dict[str, list[engine.Sample]]]
+Samples = dict[str, list[float]]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument(
-        "--rounds", type=int, default=7, help="turns of each engine on each case (default: %(default)s)"
+        "--rounds", type=int, default=25, help="turns of each engine on each case (default: %(default)s)"
     )
     parser.add_argument("--layers", type=int, help="fewer layers than the models have, for a quick look")
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="folder to write (default: %(default)s)")
@@ -57,13 +58,14 @@ def _race(engines: dict[tuple[str, str], ProcessPoolExecutor], arguments: argpar
     environment = results.describe_machine(arguments.commit) | results.describe_gpu(next(iter(started.values())).gpu)
     environment["versions"]["vllm"] = metadata.version("vllm")
     notes = {model: _compare(*(started[model, entrant] for entrant in ENTRANTS)) for model in arguments.models}
-    samples: Samples = defaultdict(lambda: defaultdict(list))
+    cases = list(itertools.product(arguments.models, engine.CASES))
+    forward, wall = ({each: defaultdict[str, list[float]](list) for each in cases} for _ in range(2))
     for number in range(1, arguments.rounds + 1):
-        for model in arguments.models:
-            for case in engine.CASES:
-                for entrant in ENTRANTS[:: (-1) ** number]:
-                    samples[model, case][entrant].append(engines[model, entrant].submit(engine.measure, case).result())
-        rows = [_row(model, case, taken) | notes[model] for (model, case), taken in samples.items()]
+        measures = [(wall, engine.tokens_per_s), *[(forward, engine.forward_us)] * (number <= FORWARD_ROUNDS)]
+        for (samples, measure), (model, case) in itertools.product(measures, cases):
+            for entrant in ENTRANTS[:: (-1) ** number]:
+                samples[model, case][entrant].append(engines[model, entrant].submit(measure, case).result())
+        rows = [_row(model, case, forward[model, case], wall[model, case]) | notes[model] for model, case in cases]
         results.save(arguments.out, "serving", environment, rows, None if number == arguments.rounds else "interrupted")
         print(f"round {number} of {arguments.rounds}", file=sys.stderr, flush=True)
 
@@ -77,18 +79,9 @@ def _compare(ours: engine.Started, stock: engine.Started) -> Row:
     return {"layers": ours.layers, "kernel": " ".join(stock.kernels), "error": {"fp8mm": error}}
 
 
-def _row(model: str, case: engine.Case, taken: dict[str, list[engine.Sample]]) -> Row:
-    def medians(field: str) -> dict[str, Any]:
-        return {name: statistics.median(getattr(sample, field) for sample in taken[name]) for name in ENTRANTS}
-
-    gains = [ours.tokens_per_s / stock.tokens_per_s for ours, stock in zip(*map(taken.get, ENTRANTS), strict=True)]
-    return {
-        "case": f"{model} {case.phase} {case.size}",
-        "us": medians("forward_us"),
-        "tokens_per_s": medians("tokens_per_s"),
-        "rounds": len(gains),
-        "wall_gain": {"least": min(gains), "median": statistics.median(gains), "most": max(gains)},
-    }
+def _row(model: str, case: engine.Case, forward: Samples, wall: Samples) -> Row:
+    medians = {name: statistics.median(forward[name]) for name in ENTRANTS}
+    return {"case": f"{model} {case.phase} {case.size}", "us": medians, "tokens_per_s": dict(wall)}
 
 
 if __name__ == "__main__":

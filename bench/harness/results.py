@@ -78,6 +78,8 @@ def load(folder: Path) -> dict[str, Document]:
 def _compact(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _compact(item) for key, item in value.items() if item != {}}
+    if isinstance(value, list):
+        return [_compact(item) for item in value]
     return float(f"{value:.5g}") if isinstance(value, float) else value
 
 

@@ -19,11 +19,6 @@ class Case(NamedTuple):
     size: int  # The sequences that decode together, or the length of the one prompt.
 
 
-class Sample(NamedTuple):
-    forward_us: float
-    tokens_per_s: float
-
-
 class Started(NamedTuple):
     gpu: str
     layers: int
@@ -35,6 +30,7 @@ BATCHES, PROMPTS = (1, 16, 64, 256), (512, 1024, 4096)
 CASES = [*(Case("decode", size) for size in BATCHES), *(Case("prefill", size) for size in PROMPTS)]
 CONTEXT, NEW_TOKENS = 32, 32  # A decoding sequence starts with the first, and gains the second.
 PREFILLS, TIMED_STEPS = 3, 8
+RAMP_STEPS = 2  # The scheduler runs ahead of the GPU, so this many steps at each end are not typical.
 # The GPU spins for this long before a timed forward pass, so that the host can queue all of it first.
 GRAPH_LEAD_CYCLES, EAGER_LEAD_CYCLES = 2_000_000, 80_000_000
 
@@ -50,8 +46,12 @@ def start(name: str, with_fp8mm: bool, layers: int | None) -> Started:
         return _engine.warm_up()
 
 
-def measure(case: Case) -> Sample:
-    return _engine.measure(case)
+def forward_us(case: Case) -> float:
+    return _engine.forward_us(case)
+
+
+def tokens_per_s(case: Case) -> float:
+    return _engine.tokens_per_s(case)
 
 
 class Engine:
@@ -86,11 +86,13 @@ class Engine:
         import torch
 
         for case in CASES:
-            self.measure(case)
+            self.tokens_per_s(case)
         hidden = []
         with self.model.register_forward_hook(lambda _, __, result: hidden.append(result[:64].float().cpu().numpy())):
             self.generate(1, PROMPTS[1], 1)
         torch.cuda.empty_cache()
+        # The cores of a shared host differ in speed from moment to moment, so all engines take turns on the same one.
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
         return Started(torch.cuda.get_device_name(), self.layers, self.kernels(), hidden[0])
 
     def kernels(self) -> list[str]:
@@ -100,17 +102,29 @@ class Engine:
             found |= {getattr(method, "experts_cls", type(None)), type(getattr(method, "fp8_linear", None))}
         return sorted(kind.__name__ for kind in found - {type(None)})
 
-    def measure(self, case: Case) -> Sample:
-        if case.phase == "decode":
-            tokens_per_s = case.size * NEW_TOKENS / self.generate(case.size, CONTEXT, NEW_TOKENS)
-            with self.forward_passes() as times:
-                self.generate(case.size, CONTEXT, 1 + TIMED_STEPS)
-            return Sample(statistics.median(times[-TIMED_STEPS:]), tokens_per_s)
-        tokens_per_s = case.size * PREFILLS / sum(self.generate(1, case.size, 1) for _ in range(PREFILLS))
+    def forward_us(self, case: Case) -> float:
         with self.forward_passes() as times:
-            for _ in range(PREFILLS):
-                self.generate(1, case.size, 1)
-        return Sample(statistics.median(times), tokens_per_s)
+            if case.phase == "decode":
+                self.generate(case.size, CONTEXT, 1 + TIMED_STEPS)
+            else:
+                for _ in range(PREFILLS):
+                    self.generate(1, case.size, 1)
+        return statistics.median(times[-TIMED_STEPS:])
+
+    def tokens_per_s(self, case: Case) -> float:
+        """Decoding is timed over the engine's whole steps, from after the prompts' own to just before the last."""
+        if case.phase == "prefill":
+            return case.size * PREFILLS / sum(self.generate(1, case.size, 1) for _ in range(PREFILLS))
+        starts, step = [], self.llm.llm_engine.step
+
+        def timed_step() -> Any:
+            starts.append(time.perf_counter())
+            return step()
+
+        with mock.patch.object(self.llm.llm_engine, "step", timed_step):
+            self.generate(case.size, CONTEXT, NEW_TOKENS)
+        steady = starts[1 + RAMP_STEPS : NEW_TOKENS - RAMP_STEPS]
+        return case.size * (len(steady) - 1) / (steady[-1] - steady[0])
 
     def generate(self, sequences: int, length: int, new_tokens: int) -> float:
         """Returns the seconds from the first request to the last token."""

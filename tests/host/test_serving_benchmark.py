@@ -21,9 +21,10 @@ def serve(monkeypatch, tmp_path):
     monkeypatch.setattr(script.metadata, "version", lambda _: "1")
     monkeypatch.setattr(sys, "argv", ["serve.py", "--models", "llama-rows", "--rounds", "2", "--out", str(tmp_path)])
 
-    def measure(case):
+    def tokens_per_s(case):
         turns.append(own.is_ours)
-        return engine.Sample(80.0, 110.0) if own.is_ours else engine.Sample(100.0, 100.0)
+        is_first_round = len(turns) <= 2 * len(engine.CASES)
+        return 121.0 if own.is_ours and is_first_round else 100.0
 
     def run(hidden=1.05, kernel="Fp8mmLinearKernel"):
         def start(_model, is_ours, _layers):
@@ -31,7 +32,8 @@ def serve(monkeypatch, tmp_path):
             return engine.Started("GPU", 2, [kernel if is_ours else "Stock"], np.full(4, hidden if is_ours else 1.0))
 
         monkeypatch.setattr(engine, "start", start)
-        monkeypatch.setattr(engine, "measure", measure)
+        monkeypatch.setattr(engine, "tokens_per_s", tokens_per_s)
+        monkeypatch.setattr(engine, "forward_us", lambda _: 80.0 if own.is_ours else 100.0)
         script.main()
         return turns
 
@@ -43,7 +45,7 @@ def test_engines_take_turns_and_both_speeds_are_reported(serve, tmp_path, capsys
     rows = json.loads((tmp_path / "serving.json").read_text())["rows"]
     assert [row["us"] for row in rows] == [{"fp8mm": 80, "vllm": 100}] * 7
     summary = capsys.readouterr().out
-    assert "1.250" in summary and "1.10 (1.10 to 1.10)" in summary
+    assert "1.250" in summary and "1.100 ± 0.210" in summary
 
 
 @pytest.mark.parametrize(
