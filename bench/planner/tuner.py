@@ -137,7 +137,8 @@ class Tuner:
             if (kernel := product.kernel()) != candidates[-1].variant["name"]:
                 raise ValueError(f"the call runs {kernel} when it is told to run {candidates[-1]}")
         call_us = candidates[0].predicted_us
-        calls = 2 * max(1, min(MOST_CALLS // 2, round(GRAPH_US / 2 / call_us)))
+        turns = len(GROUP_SKEWS)
+        calls = turns * max(1, min(MOST_CALLS // turns, round(GRAPH_US / turns / call_us)))
         graphs = dict(self.alone)
         for candidate in candidates:
             with tuning.running(candidate):

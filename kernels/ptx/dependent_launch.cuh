@@ -5,8 +5,8 @@
 
 namespace ptx {
 
-// No global memory may be read or written before this, and no pointer may be __restrict__:
-// the compiler could hoist its loads above the wait.
+// Before this, nothing may be written to global memory, and only settled offsets may be read. No pointer may be
+// __restrict__, since the compiler could hoist its loads above the wait.
 DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 // Another library's kernel may take it that all but its predecessor have finished. So call this only after the wait,

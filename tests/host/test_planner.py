@@ -162,7 +162,7 @@ def test_groups_get_launches_that_fit_the_gpu(grouping):
                 tiles_m = singles + -(-(m - singles) // candidate.variant["tile_m"])
             assert split == 1 or choice["clusters"] == tiles_m * choice["cluster_tiles_n"]
             assert split == 1 or grouping in ("batched", "along_m")
-            # Only the device knows where a group starts, so nothing may be shared along its axis or fetched early.
+            # Only the device knows where a group starts, so no tile is shared along its axis, and none is found early.
             assert not choice["has_settled_offsets"]
             assert {"along_m": along_m, "along_n": along_n}.get(grouping, 1) == 1
 
