@@ -59,9 +59,12 @@ def _race(engines: dict[tuple[str, str], ProcessPoolExecutor], arguments: argpar
     environment["versions"]["vllm"] = metadata.version("vllm")
     notes = {model: _compare(*(started[model, entrant] for entrant in ENTRANTS)) for model in arguments.models}
     cases = list(itertools.product(arguments.models, engine.CASES))
-    forward, wall = ({each: defaultdict[str, list[float]](list) for each in cases} for _ in range(2))
+    forward: dict[tuple[str, engine.Case], Samples] = {each: defaultdict(list) for each in cases}
+    wall: dict[tuple[str, engine.Case], Samples] = {each: defaultdict(list) for each in cases}
     for number in range(1, arguments.rounds + 1):
-        measures = [(wall, engine.tokens_per_s), *[(forward, engine.forward_us)] * (number <= FORWARD_ROUNDS)]
+        measures = [(wall, engine.tokens_per_s)]
+        if number <= FORWARD_ROUNDS:
+            measures.append((forward, engine.forward_us))
         for (samples, measure), (model, case) in itertools.product(measures, cases):
             for entrant in ENTRANTS[:: (-1) ** number]:
                 samples[model, case][entrant].append(engines[model, entrant].submit(measure, case).result())
