@@ -28,8 +28,8 @@ def described(operand):
 
 
 def matrix(tensor_map):
-    columns, rows, *halves_and_runs, groups = tensor_map.shape
-    assert halves_and_runs in ([], [1, 1])
+    columns, rows, halves, runs, groups = tensor_map.shape
+    assert halves == runs == 1
     return tensor_map.address, (columns, rows, groups), tensor_map.strides[0]
 
 
@@ -60,7 +60,8 @@ def test_the_boxes_and_the_tiles_cover_the_operands():
         assert gemm.a_maps.whole.box[1] << choice.log_cluster_n == choice.tile_rows
         assert choice.tile_rows * choice.cluster_tiles_m << choice.log_cluster_m >= m
         assert gemm.k_blocks_per_plane * choice.split_k + gemm.longer_planes == -(-K // 128)
-    assert gemm.store == "TMA_STORE" and matrix(gemm.out_map) == (address_of(out), (N, m, 1), 2 * N)
+    assert (gemm.store, gemm.out_map.address) == ("TMA_STORE", address_of(out))
+    assert (gemm.out_map.shape, gemm.out_map.strides[0]) == ((N, m, 1), 2 * N)
 
 
 @with_stand_in()
