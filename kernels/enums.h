@@ -16,6 +16,13 @@ typedef enum { DENSE, BATCHED, ALONG_M, ALONG_N, ALONG_K } Grouping;
 // one goes just before OUT. The results come last.
 typedef enum { A, B, SCALE_A, SCALE_B, BIAS, OFFSETS, RESIDUAL, OUT_SCALE, RMS_WEIGHT, OUT, INDICES, ROLE_COUNT } Role;
 
+// Before x is normalized, `addend` is added to it, and the rounded sum goes to `total`. Both are dense, with x's shape
+// and type, and rows of whole 16-byte vectors. Both are null if nothing is added.
+typedef struct {
+  const char* addend;
+  char* total;
+} Addition;
+
 enum {
   MAX_RANK = 8,
   MAX_EXTENT = 1 << 30,  // TMA coordinates are 32-bit, and a tile may start near the end

@@ -150,6 +150,15 @@ enum {
   QUANTIZE_VECTORS = 4,    // of 16 bytes, that a thread keeps in registers
 };
 
+// A quantizer's code is fetched anew for each launch, since other kernels run in between. So the common rows have short
+// kernels of their own. They are made of whole, aligned vectors, and any weights and addend are laid out alike.
+typedef enum {
+  THIN_ROWS,  // A thread has one vector.
+  KEPT_ROWS,  // A thread has up to QUANTIZE_VECTORS.
+  ANY_ROWS,
+  ROW_KINDS,
+} RowKind;
+
 typedef struct {
   const char* x;
   char* data;
@@ -158,6 +167,7 @@ typedef struct {
   long long items;                             // rows times segments
   long long scale_row_step, scale_block_step;  // in floats, between block scales
   OperandParams given, rms_weight;
+  Addition addition;
   int columns, segment_columns, segments;
   float amax_limit, rms_eps;
   QuantizeStep step;

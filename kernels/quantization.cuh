@@ -30,12 +30,29 @@ struct Vector {
   }
 
   // Elements at or past `count` are zero, and are not read.
+  template <bool IsWhole = false>
   DEVICE void load(const char* address, int count) {
-    if (count >= kCount && reinterpret_cast<u64>(address) % 16 == 0) return load_whole(address);
+    if (IsWhole || (count >= kCount && reinterpret_cast<u64>(address) % 16 == 0)) return load_whole(address);
     UNROLL
     for (int word = 0; word < 4; ++word) {
       const auto element = [&](int i) { return i < count ? load_float_bits(address + i * kElementBytes, Input) : 0; };
       words[word] = kCount == 4 ? element(word) : __byte_perm(element(2 * word), element(2 * word + 1), 0x5410);
+    }
+  }
+
+  DEVICE void store_whole(char* address) const {
+    *reinterpret_cast<uint4*>(address) = {words[0], words[1], words[2], words[3]};
+  }
+
+  DEVICE void add(const Vector& other) {
+    const auto sum = [&](int i) { return __fadd_rn(raw(i), other.raw(i)); };
+    UNROLL
+    for (int word = 0; word < 4; ++word) {
+      if constexpr (Input == FLOAT32) {
+        words[word] = Packer<Input>{}(sum(word));
+      } else {
+        words[word] = Packer<Input>{}(sum(2 * word), sum(2 * word + 1));
+      }
     }
   }
 

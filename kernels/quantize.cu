@@ -6,10 +6,12 @@
 namespace {
 
 // A thread's share of a row. It keeps the first vectors in registers, and reads any others again for each visit.
-template <DType Input, DType Format, bool Normalizes>
+template <DType Input, DType Format, bool Normalizes, RowKind Kind>
 class RowShare {
  public:
   using Part = Vector<Input>;
+  static constexpr bool kIsRegular = Kind != ANY_ROWS;
+  static constexpr int kKept = Kind == THIN_ROWS ? 1 : QUANTIZE_VECTORS;
   const u32 item, row;
 
   DEVICE explicit RowShare(const QuantizeParams& params)
@@ -30,10 +32,13 @@ class RowShare {
     ptx::wait_for_previous_kernel();
     ptx::let_next_kernel_start();
     if (item >= params_.items) return false;
-    visit_kept(end_, [&](int i, int column) { load(kept_[i], column); });
+    const bool adds = Normalizes && params_.addition.addend;
+    if (adds && !kIsRegular) add_in_memory();
+    visit_kept(end_, [&](int i, int column) { load(kept_[i], source_, column); });
     if constexpr (Normalizes) {
       visit_kept(end_, [&](int i, int column) { norm_.preload_weights(weights_[i], column, end_ - column); });
-      float squares[QUANTIZE_VECTORS] = {};
+      if (adds && kIsRegular) add_in_registers();
+      float squares[kKept] = {};
       visit_kept(end_, [&](int i, int) { squares[i] = norm_.sum_of_squares(kept_[i], 0); });
       visit_unkept(end_, [&](const Part& part, int) { squares[0] = norm_.sum_of_squares(part, squares[0]); });
       norm_.find_rms(squares);
@@ -62,45 +67,72 @@ class RowShare {
 
   template <class Values>
   DEVICE void store(const Values& part, int column, float multiplier) const {
-    store_codes<Part::kCount>(params_.data + row * params_.data_pitch + column, end_ - column,
-                              codes_of<Format>(part, multiplier));
+    char* const address = params_.data + row * params_.data_pitch + column;
+    const u64 codes = codes_of<Format>(part, multiplier);
+    if constexpr (!kIsRegular) return store_codes<Part::kCount>(address, end_ - column, codes);
+    if (column < end_) store_whole_codes<Part::kCount>(address, codes);
   }
 
  private:
   static DEVICE int step() { return blockDim.x * Part::kCount; }
 
-  DEVICE void load(Part& part, int column) const {
-    part.load(source_ + i64{column} * Part::kElementBytes, end_ - column);
+  DEVICE void load(Part& part, const char* start, int column) const {
+    part.template load<kIsRegular>(start + i64{column} * Part::kElementBytes, end_ - column);
+  }
+
+  DEVICE i64 dense_offset() const { return i64{row} * params_.columns * Part::kElementBytes; }
+
+  DEVICE void add(Part& part, const Part& addend, int column) const {
+    part.add(addend);
+    part.store_whole(params_.addition.total + dense_offset() + i64{column} * Part::kElementBytes);
+  }
+
+  DEVICE void add_in_registers() {
+    Part addends[kKept] = {};
+    visit_kept(end_, [&](int i, int column) { load(addends[i], params_.addition.addend + dense_offset(), column); });
+    visit_kept(end_, [&](int i, int column) { add(kept_[i], addends[i], column); });
+  }
+
+  // Afterwards the thread's source is the total, of which it reads only what it wrote itself.
+  DEVICE void add_in_memory() {
+    ROLLED
+    for (int column = first_; column < end_; column += step()) {
+      Part part, addend;
+      load(part, source_, column), load(addend, params_.addition.addend + dense_offset(), column);
+      add(part, addend, column);
+    }
+    source_ = params_.addition.total + dense_offset();
   }
 
   template <class Use>
   DEVICE void visit_kept(int limit, Use use) const {
     UNROLL
-    for (int i = 0, column = first_; i < QUANTIZE_VECTORS; ++i, column += step()) {
+    for (int i = 0, column = first_; i < kKept; ++i, column += step()) {
       if (column < limit) use(i, column);
     }
   }
 
   template <class Use>
   DEVICE void visit_unkept(int limit, Use use) const {
+    if constexpr (kIsRegular) return;
     ROLLED
-    for (int column = first_ + QUANTIZE_VECTORS * step(); column < limit; column += step()) {
+    for (int column = first_ + kKept * step(); column < limit; column += step()) {
       Part part;
-      load(part, column);
+      load(part, source_, column);
       use(part, column);
     }
   }
 
   const QuantizeParams& params_;
-  RmsNorm<Input> norm_;
+  RmsNorm<Input, kIsRegular> norm_;
   const char* source_;
   int first_, end_;
-  Part kept_[QUANTIZE_VECTORS] = {}, weights_[QUANTIZE_VECTORS] = {};
+  Part kept_[kKept] = {}, weights_[kKept] = {};
 };
 
-template <DType Input, DType Format, bool Normalizes>
+template <DType Input, DType Format, bool Normalizes, RowKind Kind>
 DEVICE void quantize_rows(const QuantizeParams& params) {
-  RowShare<Input, Format, Normalizes> share(params);
+  RowShare<Input, Format, Normalizes, Kind> share(params);
   if (!share.wait_and_load()) return;
 
   float amax = 0;
@@ -126,9 +158,9 @@ DEVICE void quantize_rows(const QuantizeParams& params) {
 }
 
 // Each SCALE_BLOCK of a row has a scale, so only the lanes that hold it exchange anything.
-template <DType Input, DType Format, bool Normalizes>
+template <DType Input, DType Format, bool Normalizes, RowKind Kind>
 DEVICE void quantize_blocks(const QuantizeParams& params) {
-  RowShare<Input, Format, Normalizes> share(params);
+  RowShare<Input, Format, Normalizes, Kind> share(params);
   if (!share.wait_and_load()) return;
   float* const scales = params.scale + share.row * params.scale_row_step;
   share.visit(true, [&](const auto& part, u32 column) {
@@ -142,16 +174,20 @@ DEVICE void quantize_blocks(const QuantizeParams& params) {
 
 }  // namespace
 
-// Three blocks on an SM keep enough loads in flight. The other kernels need more registers than that allows.
 #define ROW_KERNEL(name, blocks, ...)                                                                        \
   extern "C" __global__ __launch_bounds__(QUANTIZE_THREADS,                                                  \
                                           blocks) void name(const __grid_constant__ QuantizeParams params) { \
     __VA_ARGS__(params);                                                                                     \
   }
-#define ROW_KERNELS(suffix, input, format)                                       \
-  ROW_KERNEL(quantize_rows_##suffix, 3, quantize_rows<input, format, false>)     \
-  ROW_KERNEL(quantize_blocks_##suffix, 2, quantize_blocks<input, format, false>) \
-  ROW_KERNEL(normalize_rows_##suffix, 2, quantize_rows<input, format, true>)     \
-  ROW_KERNEL(normalize_blocks_##suffix, 2, quantize_blocks<input, format, true>)
+// Three blocks on an SM keep enough loads in flight. The other kernels need more registers than that allows.
+#define ROW_KERNELS(suffix, input, format, kind)                                       \
+  ROW_KERNEL(quantize_rows_##suffix, 3, quantize_rows<input, format, false, kind>)     \
+  ROW_KERNEL(quantize_blocks_##suffix, 2, quantize_blocks<input, format, false, kind>) \
+  ROW_KERNEL(normalize_rows_##suffix, 2, quantize_rows<input, format, true, kind>)     \
+  ROW_KERNEL(normalize_blocks_##suffix, 2, quantize_blocks<input, format, true, kind>)
+#define ALL_KINDS(suffix, input, format)               \
+  ROW_KERNELS(thin_##suffix, input, format, THIN_ROWS) \
+  ROW_KERNELS(kept_##suffix, input, format, KEPT_ROWS) \
+  ROW_KERNELS(any_##suffix, input, format, ANY_ROWS)
 
-FOR_EACH_CONVERSION(ROW_KERNELS)
+FOR_EACH_CONVERSION(ALL_KINDS)

@@ -4,7 +4,7 @@
 #include "ptx/global.cuh"
 #include "quantization.cuh"
 
-template <DType Input>
+template <DType Input, bool Regular>
 class RmsNorm {
  public:
   using Source = Vector<Input>;
@@ -27,15 +27,19 @@ class RmsNorm {
 
   // Each run of 32 vectors is summed by itself, and then the runs are. That order is the same however many threads
   // share the row, so a row's codes do not depend on the number of rows.
-  DEVICE void find_rms(const float (&squares)[QUANTIZE_VECTORS]) {
-    __shared__ float all_runs[QUANTIZE_VECTORS * QUANTIZE_THREADS / 32];
-    const int lane = ptx::lane_index(), warps = blockDim.x / 32, count = QUANTIZE_VECTORS * warps;
+  template <int Vectors>
+  DEVICE void find_rms(const float (&squares)[Vectors]) {
+    __shared__ float all_runs[Vectors * QUANTIZE_THREADS / 32];
+    const int lane = ptx::lane_index(), warps = blockDim.x / 32, count = Vectors * warps;
     float* const runs = all_runs + threadIdx.y * count;
+    // Every lane gets every sum, so each is stored by another. A store for each would keep the sums from overlapping.
+    float own = 0;
     UNROLL
-    for (int i = 0; i < QUANTIZE_VECTORS; ++i) {
+    for (int i = 0; i < Vectors; ++i) {
       const float run = warp_sum(squares[i]);
-      if (lane == 0) runs[i * warps + threadIdx.x / 32] = run;
+      if (lane == i) own = run;
     }
+    if (lane < Vectors) runs[lane * warps + threadIdx.x / 32] = own;
     warps > 1 ? __syncthreads() : __syncwarp();
     const float total = warp_sum((lane < count ? runs[lane] : 0) + (lane + 32 < count ? runs[lane + 32] : 0));
     inverse_rms_ = __frcp_rn(__fsqrt_rn(__fdiv_rn(total, params_.columns) + params_.rms_eps));
@@ -43,7 +47,8 @@ class RmsNorm {
 
   // Weights that are laid out like x can be loaded along with it, and be kept as they are.
   DEVICE void preload_weights(Source& weights, int column, int count) const {
-    if (is_like_x()) weights.load(params_.rms_weight.data + i64{column} * Source::kElementBytes, count);
+    if (is_like_x())
+      weights.template load<Regular>(params_.rms_weight.data + i64{column} * Source::kElementBytes, count);
   }
 
   // `x` lies at `column`, and `count` of its elements are inside the row.
@@ -72,7 +77,7 @@ class RmsNorm {
   }
 
   DEVICE bool is_like_x() const {
-    return params_.rms_weight.dtype == Input && params_.rms_weight.column_stride == Source::kElementBytes;
+    return Regular || (params_.rms_weight.dtype == Input && params_.rms_weight.column_stride == Source::kElementBytes);
   }
 
   DEVICE void load_float32_weights(Part& part, int column, int count) const {

@@ -1,7 +1,7 @@
 # Cython's view of kernels/params.h, which documents the fields.
 
 from fp8mm._base.operands cimport ROLE_COUNT
-from fp8mm._base.problem cimport Activation, Grouping
+from fp8mm._base.problem cimport Activation, Addition, Grouping
 from fp8mm._base.tensor cimport MAX_RANK, DType
 
 
@@ -104,12 +104,19 @@ cdef extern from "params.h":
         SCALE_BY_AMAX
         SCALE_BY_FACTOR
 
+    ctypedef enum RowKind:
+        THIN_ROWS
+        KEPT_ROWS
+        ANY_ROWS
+        ROW_KINDS
+
     ctypedef struct QuantizeParams:
         const char* x
         char* data
         float* scale
         long long x_pitch, data_pitch, items, scale_row_step, scale_block_step
         OperandParams given, rms_weight
+        Addition addition
         int columns, segment_columns, segments
         float amax_limit, rms_eps
         QuantizeStep step

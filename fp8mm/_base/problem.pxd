@@ -22,6 +22,10 @@ cdef extern from "enums.h":
         ALONG_N
         ALONG_K
 
+    ctypedef struct Addition:
+        const char* addend
+        char* total
+
     bint is_ragged(Grouping grouping) nogil
     bint cuts_result(Grouping grouping) nogil
 
@@ -65,6 +69,7 @@ cdef struct GemmProblem:
     unsigned given  # This has a bit for each role. The operands of the other roles are not filled in.
     Tensor operands[OPERAND_COUNT]  # Each has the form of its ShapeClass, and broadcasts through zero strides.
     GemmOptions options
+    Addition addition  # Only a problem with RMS_WEIGHT may have one.
 
 
 cdef inline bint has(const GemmProblem* problem, int role) noexcept nogil:
@@ -103,6 +108,7 @@ cdef struct QuantizeProblem:
     bint normalizes  # Each row is divided by its root mean square, and multiplied by rms_weight, first.
     Tensor rms_weight  # [..., K], with a single row
     float rms_eps
+    Addition addition  # Only a problem that normalizes may have one.
     # Unless this is 0, each block of this many rows (1 or SCALE_BLOCK) and SCALE_BLOCK of K has a scale. x then has a
     # rank of 2 or more, and the scales are dense, as [..., ceil(rows / block_rows), ceil(K / SCALE_BLOCK)].
     int block_rows

@@ -2,6 +2,6 @@
 
 from fp8mm._cpu.experts import moe
 from fp8mm._cpu.gemm import emulating_tensor_cores, multiply
-from fp8mm._cpu.quantization import dequantize, quantize
+from fp8mm._cpu.quantization import add, dequantize, quantize
 
-__all__ = ["dequantize", "emulating_tensor_cores", "moe", "multiply", "quantize"]
+__all__ = ["add", "dequantize", "emulating_tensor_cores", "moe", "multiply", "quantize"]

@@ -14,6 +14,11 @@ TILE_ELEMENTS = 1 << 18
 LEAST_SCALE = np.finfo(np.float32).smallest_normal  # Its reciprocal is finite.
 
 
+def add(x: Array, addend: Array, total: Array) -> None:
+    with np.errstate(all="ignore"):
+        np.add(x, addend, out=total)
+
+
 def normalized_tiles(x: Array, rms_weight: Array, rms_eps: float) -> Iterator[tuple[tuple[slice, ...], Array]]:
     """Yields the index of a few rows, and their RMSNorm along the last axis, in float32."""
     for rows in tiles(x.shape[:-1], max(1, TILE_ELEMENTS // max(1, x.shape[-1]))):

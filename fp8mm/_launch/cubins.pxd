@@ -1,3 +1,4 @@
+from fp8mm._base.params cimport ROW_KINDS
 from fp8mm._cuda.abi cimport CUfunction
 from fp8mm._cuda.devices cimport Device
 from fp8mm._cuda.loader cimport Status
@@ -9,7 +10,8 @@ cdef enum Quantizer:
     QUANTIZE_BLOCKS
     NORMALIZE_ROWS
     NORMALIZE_BLOCKS
-    QUANTIZE_COLUMNS
+    ROW_QUANTIZERS  # The four above are for THIN_ROWS. Those for each further RowKind come this many places on.
+    QUANTIZE_COLUMNS = ROW_KINDS * ROW_QUANTIZERS
     QUANTIZE_BOTH_WAYS
     QUANTIZE_SQUARES
     QUANTIZER_COUNT

@@ -83,6 +83,15 @@ cdef void find_quantizer(Loader* loader, Kernels* kernels, Quantizer quantizer, 
             kernels.quantizers[<int>quantizer][source][target] = find_function(loader, name)
 
 
+cdef void find_row_quantizers(Loader* loader, Kernels* kernels, Quantizer thin, const char* prefix) noexcept nogil:
+    cdef (const char*)[3] kinds = ["thin", "kept", "any"]
+    cdef char[32] name
+    cdef int kind
+    for kind in range(3):
+        snprintf(name, sizeof(name), "%s_%s", prefix, kinds[kind])
+        find_quantizer(loader, kernels, <Quantizer>(thin + kind * ROW_QUANTIZERS), name)
+
+
 cdef void find_for_each_float(Loader* loader, CUfunction* functions, const char* prefix) noexcept nogil:
     cdef (const char*)[3] types = ["bfloat16", "float16", "float32"]
     cdef char[64] name
@@ -94,10 +103,10 @@ cdef void find_for_each_float(Loader* loader, CUfunction* functions, const char*
 
 cdef void load_utilities(Loader* loader, Kernels* kernels) noexcept nogil:
     load_module(loader, "quantize")
-    find_quantizer(loader, kernels, QUANTIZE_ROWS, "quantize_rows")
-    find_quantizer(loader, kernels, QUANTIZE_BLOCKS, "quantize_blocks")
-    find_quantizer(loader, kernels, NORMALIZE_ROWS, "normalize_rows")
-    find_quantizer(loader, kernels, NORMALIZE_BLOCKS, "normalize_blocks")
+    find_row_quantizers(loader, kernels, QUANTIZE_ROWS, "quantize_rows")
+    find_row_quantizers(loader, kernels, QUANTIZE_BLOCKS, "quantize_blocks")
+    find_row_quantizers(loader, kernels, NORMALIZE_ROWS, "normalize_rows")
+    find_row_quantizers(loader, kernels, NORMALIZE_BLOCKS, "normalize_blocks")
     load_module(loader, "quantize_tiles")
     find_quantizer(loader, kernels, QUANTIZE_COLUMNS, "quantize_columns")
     find_quantizer(loader, kernels, QUANTIZE_BOTH_WAYS, "quantize_both_ways")

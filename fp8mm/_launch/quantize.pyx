@@ -4,14 +4,16 @@ from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 from fp8mm._base.params cimport (
-    FIND_AMAX, QUANTIZE_THREADS, QUANTIZE_VECTORS, SCALE_BY_AMAX, SCALE_BY_FACTOR, SCALE_BY_ROW, OperandParams,
-    QuantizeParams
+    ANY_ROWS, FIND_AMAX, KEPT_ROWS, QUANTIZE_THREADS, QUANTIZE_VECTORS, SCALE_BY_AMAX, SCALE_BY_FACTOR, SCALE_BY_ROW,
+    THIN_ROWS, OperandParams, QuantizeParams, RowKind
 )
 from fp8mm._base.problem cimport SCALE_BLOCK
 from fp8mm._base.tensor cimport FLOAT32, DType, ceil_div, element_bytes, element_count
 from fp8mm._cuda.loader cimport success
 from fp8mm._launch.arena cimport Arena, close_arena, open_arena, reserve
-from fp8mm._launch.cubins cimport NORMALIZE_BLOCKS, NORMALIZE_ROWS, QUANTIZE_BLOCKS, QUANTIZE_ROWS, Quantizer
+from fp8mm._launch.cubins cimport (
+    NORMALIZE_BLOCKS, NORMALIZE_ROWS, QUANTIZE_BLOCKS, QUANTIZE_ROWS, ROW_QUANTIZERS, Quantizer
+)
 from fp8mm._launch.quantize_tiles cimport column_scratch_bytes, launch_columns, launch_squares, suits_columns
 from fp8mm._launch.rows cimport (
     has_contiguous_rows, merge_axes, operand_params, packed_bytes, packed_like, row_count, row_length
@@ -24,6 +26,7 @@ cdef enum:
     VECTOR_BYTES = 16
     SEGMENT_COLUMNS = 8192  # Rows are cut into such segments where no scale needs a whole one.
     SHORT_ROWS_PER_BLOCK = 4
+    WIDEST_BLOCKS_PER_SM = 4  # An SM holds 2048 threads.
 
 
 cdef bint is_quantized_in_place(const Tensor* x) noexcept nogil:
@@ -54,16 +57,31 @@ cdef size_t quantize_scratch_bytes(const QuantizeProblem* problem, bint is_stati
     return plan_scratch(problem, &maxima_offset)
 
 
+cdef RowKind kind_of(const QuantizeParams* params, DType input, int64_t vectors_per_thread) noexcept nogil:
+    cdef int size = element_bytes(input)
+    cdef const OperandParams* weight = &params.rms_weight
+    cdef size_t read = <size_t>params.x | params.x_pitch | <size_t>weight.data | <size_t>params.addition.addend
+    if (
+        (read | <size_t>params.columns * size) % VECTOR_BYTES
+        or (<size_t>params.data | params.data_pitch) % (VECTOR_BYTES // size)
+        or (weight.data != NULL and (weight.dtype != input or weight.column_stride != size))
+        or vectors_per_thread > QUANTIZE_VECTORS
+    ):
+        return ANY_ROWS
+    return KEPT_ROWS if vectors_per_thread > 1 else THIN_ROWS
+
+
 cdef Status launch_step(
     Device* device, QuantizeParams* params, DType input, DType format, CUstream stream,
     Quantizer quantizer=QUANTIZE_ROWS
 ) noexcept nogil:
     cdef int64_t vectors = ceil_div(<int64_t>params.segment_columns * element_bytes(input), VECTOR_BYTES)
     # Few rows cannot fill the GPU, and finish soonest when spread over the most threads.
-    cdef int per_thread = QUANTIZE_VECTORS if params.items > 2 * device.sm_count else 1
+    cdef int per_thread = QUANTIZE_VECTORS if params.items > WIDEST_BLOCKS_PER_SM * device.sm_count else 1
     cdef int threads = min(max(1, ceil_div(vectors, per_thread * WARP)) * WARP, <int>QUANTIZE_THREADS)
     cdef int rows = SHORT_ROWS_PER_BLOCK if threads == WARP else 1
     cdef Geometry geometry = Geometry(max(1, ceil_div(params.items, rows)), 1, threads, rows, 1, 0)
+    quantizer = <Quantizer>(quantizer + kind_of(params, input, ceil_div(vectors, threads)) * ROW_QUANTIZERS)
     return launch_quantizer(device, quantizer, input, format, geometry, params, stream)
 
 
@@ -125,6 +143,7 @@ cdef Status quantize_with_scratch(
     params.scale_block_step = scale_pitch or 1
     if problem.normalizes:
         params.rms_weight, params.rms_eps = operand_params(&problem.rms_weight, 0), problem.rms_eps
+        params.addition = problem.addition
     elif problem.per_tensor or problem.block_rows or static_scale != NULL:
         params.segments = segments_per_row(&x)
         params.segment_columns = min(params.columns, <int>SEGMENT_COLUMNS)

@@ -99,6 +99,7 @@ cdef void fill_quantization(
     quantization.normalizes = role == A and has(problem, RMS_WEIGHT)
     if quantization.normalizes:
         quantization.rms_weight, quantization.rms_eps = problem.operands[RMS_WEIGHT], problem.options.rms_eps
+        quantization.addition = problem.addition
 
 
 cdef inline bint has_own_codes(const GemmPlan* plan, int role) noexcept nogil:

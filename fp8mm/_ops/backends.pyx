@@ -3,7 +3,7 @@
 from fp8mm._arrays.storage cimport download, upload, upload_layout
 from fp8mm._arrays.views cimport HOST, as_numpy
 from fp8mm._base.operands cimport DOWN, OPERAND_COUNT, OUT, ROLE_COUNT, A, B, is_written, operand
-from fp8mm._base.problem cimport INVARIANT, has, shares_codes
+from fp8mm._base.problem cimport INVARIANT, Addition, has, shares_codes
 from fp8mm._base.tensor cimport Tensor, dense_like, element_count, is_dense, make_dense, raise_rank
 from fp8mm._cuda.loader cimport Status, raise_for
 from fp8mm._launch.arena cimport SCRATCH_ALIGNMENT, any_scratch
@@ -134,7 +134,19 @@ cdef int gpu_gemm_through_copies(Call call, GemmProblem* problem, unsigned on_ho
     return 0
 
 
+cdef int add_on_host(GemmProblem* problem) except -1:
+    """Leaves a problem whose input is the total."""
+    cdef Tensor* x = &problem.operands[A]
+    cdef Tensor addend = dense_like(x, x.dtype), total = addend
+    addend.data, total.data = <char*>problem.addition.addend, problem.addition.total
+    on_cpu("add")(as_numpy(x), as_numpy(&addend), as_numpy(&total))
+    x[0], problem.addition = total, Addition(NULL, NULL)
+    return 0
+
+
 cdef int run_gemm(Call call, GemmProblem* problem, unsigned on_host) except -1:
+    if problem.addition.addend != NULL and call.home == HOST:
+        add_on_host(problem)
     if call.device == NULL:
         return cpu_gemm(problem) if element_count(&problem.operands[OUT]) else 0
     return gpu_gemm_through_copies(call, problem, on_host & problem.given) if on_host else gpu_gemm(call, problem)

@@ -7,13 +7,13 @@ from libc.stdint cimport int64_t
 
 from fp8mm._arrays.views cimport ABSENT, HOST, dtype_name, shape_of, view_dtype_name
 from fp8mm._base.operands cimport (
-    FLOATS, INTEGERS, OFFSETS, OUT, OUT_SCALE, PER_COLUMN, PER_DEPTH, PER_RESULT, RESULTS, ROLE_COUNT,
+    FLOATS, INTEGERS, OFFSETS, OUT, OUT_SCALE, PER_COLUMN, PER_DEPTH, PER_RESULT, RESULTS, RMS_WEIGHT, ROLE_COUNT,
     SCALE_B, SINGLE, A, B, ShapeClass, Types, operand, scale_role
 )
 from fp8mm._base.problem cimport MAX_EXTENT, MAX_GROUPS
 from fp8mm._base.tensor cimport (
-    E4M3, E5M2, FLOAT32, FLOAT64, INT32, INT64, OTHER_DTYPE, UINT8, Tensor, element_count, extents_match, is_fp8,
-    leading_count, move_axis_last
+    E4M3, E5M2, FLOAT32, FLOAT64, INT32, INT64, OTHER_DTYPE, PITCH_BYTES, UINT8, Tensor, element_bytes, element_count,
+    extents_match, is_dense, is_fp8, leading_count, move_axis_last
 )
 from fp8mm._ops.array_checks cimport (
     cast_advice, check_floating, check_fp8, check_limit, has_shape, is_output_type, refuse_shape, shape_text
@@ -234,6 +234,21 @@ cdef DType choose_out_dtype(const Request* request, object out_dtype, DType defa
         return asked
     cdef DType input_dtype = request.views[A].tensor.dtype
     return default if is_fp8(input_dtype) else FLOAT32 if input_dtype == FLOAT64 else input_dtype
+
+
+cdef int check_addend(const Request* request, const View* addend) except -1:
+    """The sum is taken while x is normalized, in whole vectors. Without a column of weights, that never happens."""
+    cdef const View* x = &request.views[A]
+    if not is_given(request, RMS_WEIGHT) or column_count(request) == 0:
+        raise ValueError("addend is given, but nothing is normalized. It needs rms_weight, and a weight with rows.")
+    if addend.tensor.dtype != x.tensor.dtype or addend.ordinal != x.ordinal:
+        raise TypeError(f"addend has dtype {view_dtype_name(addend)}; it must have x's dtype and device.")
+    if addend.tensor.rank != x.tensor.rank or not extents_match(&addend.tensor, &x.tensor, x.tensor.rank):
+        refuse_shape(addend, x, str(shape_of(&x.tensor)), "")
+    cdef int64_t row_bytes = x.tensor.shape[x.tensor.rank - 1] * element_bytes(x.tensor.dtype)
+    if element_count(&x.tensor) and (row_bytes % PITCH_BYTES or not is_dense(&addend.tensor)):
+        raise ValueError(f"{shape_text(addend)}; it must be contiguous, with rows of a multiple of 16 bytes.")
+    return 0
 
 
 cdef int check_quantize(const View* x, object axis, const View* rms_weight) except -2:

@@ -74,6 +74,21 @@ def linear(
     stream: object = None,
     **options: Unpack[_LinearOptions],
 ) -> _Array: ...
+def add_and_linear(
+    x: _Array,
+    addend: _Array,
+    weight: _AnyArray,
+    weight_scale: _Scale | None = None,
+    bias: _AnyArray | None = None,
+    *,
+    rms_weight: _AnyArray | None = None,
+    rms_eps: float = 1e-6,
+    out_dtype: object = None,
+    activation: str | None = None,
+    gated: bool = False,
+    input_scale: _Scale | None = None,
+    device: object = None,
+) -> tuple[_Array, _Array]: ...
 def moe(
     x: _Array,
     gate_up: Quantized[Any] | tuple[_AnyArray, _AnyArray],

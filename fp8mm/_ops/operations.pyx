@@ -9,14 +9,16 @@ from fp8mm._arrays.call cimport ANY_DEVICE, Call, begin_call
 from fp8mm._arrays.device_array cimport DeviceArray, wrap
 from fp8mm._arrays.storage cimport Storage, allocate_storage, borrow_storage, upload, upload_layout
 from fp8mm._arrays.views cimport ARRAY, HOST, View, is_number
-from fp8mm._base.operands cimport INDICES, OFFSETS, OPTIONAL, OUT, SCALAR_ALLOWED, SCALE_B, SCALE_DOWN, A, B
-from fp8mm._base.problem cimport DequantizeProblem, GemmProblem, QuantizeProblem
+from fp8mm._base.operands cimport INDICES, OFFSETS, OPTIONAL, OUT, REQUIRED, SCALAR_ALLOWED, SCALE_B, SCALE_DOWN, A, B
+from fp8mm._base.problem cimport Addition, DequantizeProblem, GemmProblem, QuantizeProblem
 from fp8mm._base.tensor cimport E4M3, FLOAT32, DType, Tensor, dense_like
 from fp8mm._ops.arguments cimport is_host_array, read_first, read_moe, read_next, read_operands, unpack, unpack_moe
 from fp8mm._ops.backends cimport explain_gemm, run_dequantize, run_gemm, run_quantize, run_quantize_both_ways
 from fp8mm._ops.batches cimport fill_part, split_batches
 from fp8mm._ops.blocks cimport Block
-from fp8mm._ops.checks cimport check_dequantize, check_gemm, check_quantize, check_quantize_block, check_transferable
+from fp8mm._ops.checks cimport (
+    check_addend, check_dequantize, check_gemm, check_quantize, check_quantize_block, check_transferable
+)
 from fp8mm._ops.float64 cimport EACH_ELEMENT, came_as_float64, guard_rows
 from fp8mm._ops.group_checks cimport check_host_offsets
 from fp8mm._ops.moe_checks cimport check_moe
@@ -187,6 +189,38 @@ def linear(
     parse_options(&request.options, activation, gated, accumulation)
     parse_input_options(&request, amax_limit, rms_eps)
     return multiply(call, &request, format, out_dtype, out)
+
+
+def add_and_linear(
+    x, addend, weight, weight_scale=None, bias=None, *, rms_weight=None, rms_eps=1e-6, out_dtype=None, activation=None,
+    gated=False, input_scale=None, device=None,
+):
+    """Returns `linear(total, ...)` and `total`, which is `x + addend`. On a GPU the kernel that normalizes also adds.
+
+    addend: a contiguous array of x's shape and dtype. A row must have a multiple of 16 bytes.
+    """
+    cdef Request request
+    cdef GemmProblem problem
+    cdef View view
+    cdef Call call = read_operands(
+        &request, LINEAR, x, weight, input_scale, weight_scale, bias, None, None, None, rms_weight, None, device, None
+    )
+    read_next(call, &view, "addend", addend, REQUIRED)
+    parse_options(&request.options, activation, gated, "accurate")
+    parse_input_options(&request, None, rms_eps)
+    check(call, &request, None, out_dtype)
+    check_addend(&request, &view)
+    cdef Tensor layout = dense_like(&view.tensor, view.tensor.dtype)
+    call.start()
+    try:
+        guard_float64(call, &request)
+        result, total = call.new_result(&request.views[OUT].tensor), call.new_result(&layout)
+        fill_part(&problem, &request, 0)
+        problem.addition = Addition(view.tensor.data, layout.data)
+        run_gemm(call, &problem, roles_on_host(call, &request))
+    finally:
+        call.finish()
+    return call.publish(result), call.publish(total)
 
 
 def moe(

@@ -3,7 +3,7 @@
 from libc.stdint cimport int64_t
 
 from fp8mm._arrays.views cimport ABSENT, View
-from fp8mm._base.problem cimport SCALE_BLOCK, DequantizeProblem, QuantizeProblem
+from fp8mm._base.problem cimport SCALE_BLOCK, Addition, DequantizeProblem, QuantizeProblem
 from fp8mm._base.tensor cimport FLOAT32, DType, Tensor, broadcast, dense_like, move_axis_last, padded_pitch, raise_rank
 from fp8mm._ops.blocks cimport Block, grid_of
 
@@ -48,7 +48,7 @@ cdef inline void fill_quantize(
     problem.data = data[0]
     problem.scale = <float*>scale.data
     problem.normalizes, problem.rms_weight = rms_weight.form != ABSENT, rms_weight.tensor
-    problem.block_rows, problem.other_way = block_rows, NULL
+    problem.block_rows, problem.other_way, problem.addition = block_rows, NULL, Addition(NULL, NULL)
     problem.per_tensor = reduced == ALL_AXES
     raise_rank(&problem.x, 1)
     raise_rank(&problem.data, 1)

@@ -3,7 +3,7 @@
 from fp8mm._base.operands cimport (
     DOWN, PER_COLUMN, PER_GROUP, PER_ROW, RIGHT, SCALE_DOWN, SINGLE, ShapeClass, follows_rows
 )
-from fp8mm._base.problem cimport SCALE_BLOCK
+from fp8mm._base.problem cimport SCALE_BLOCK, Addition
 from fp8mm._base.tensor cimport broadcast, ceil_div, dense_like, insert_axis, raise_rank, remove_axis, swap_axes
 
 
@@ -107,7 +107,7 @@ cdef inline void fill_block_scale(GemmProblem* problem, const Request* request, 
 cdef void fill_gemm(GemmProblem* problem, const Request* request) noexcept nogil:
     cdef int role
     problem.grouping, problem.groups = grouping_of(request), group_count(request)
-    problem.options = request.options
+    problem.options, problem.addition = request.options, Addition(NULL, NULL)
     problem.given, problem.block_columns = 0, request.block_columns
     problem.down_block_columns = request.down_block_columns if request.entry == MOE else 0
     for role in range(role_count(request.entry)):

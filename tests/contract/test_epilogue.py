@@ -154,6 +154,17 @@ def test_linear_is_a_whole_gated_block(run, rng, m, options):
     np.testing.assert_allclose(result, expected, rtol=1e-5, atol=1e-4)
 
 
+@pytest.mark.parametrize("block", [None, (1, 128)])
+@pytest.mark.parametrize("normalizes", [False, True])
+def test_a_row_has_the_same_codes_among_many_among_few_and_when_unaligned(run, rng, block, normalizes):
+    x = rng.standard_normal((600, 2056)).astype(BFLOAT16)
+    options = {"block": block, "rms_weight": x[-1] if normalizes else None}
+    many = run(quantize, x, **options)[:5]
+    for rows in x[:5], np.hstack([x[:5, :1], x[:5]])[:, 1:]:
+        few = run(quantize, rows, **options)
+        assert few.data.tobytes() == many.data.tobytes() and few.scale.tobytes() == many.scale.tobytes()
+
+
 def test_invariant_rows_are_normalized_alike_in_any_batch(run, rng):
     x, weight = rng.standard_normal((600, 4096)).astype(BFLOAT16), integers(rng, (8, 4096))
     options = {"rms_weight": x[-1], "accumulation": "invariant", "out_dtype": "float32", "activation": "silu"}

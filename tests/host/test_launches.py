@@ -8,7 +8,7 @@ from support.products import BFLOAT16, E4M3, E5M2
 from support.stand_in import StandIn, with_stand_in
 
 import fp8mm
-from fp8mm._ops.operations import quantize_both_ways
+from fp8mm._ops.operations import add_and_linear, quantize_both_ways
 
 M, N, K = 300, 520, 400
 
@@ -123,7 +123,7 @@ def test_linear_multiplies_what_it_quantized(is_static):
     x, scale = on_gpu((M, K), BFLOAT16), on_gpu(1)
     fp8mm.linear(x, on_gpu((N, K), E4M3), 1, **({"input_scale": scale} if is_static else {"amax_limit": 7}))
     (kernel, _), (quantize, gemm) = launched()
-    assert (kernel, quantize.x, quantize.x_pitch) == ("quantize_rows_bfloat16_e4m3", address_of(x), 2 * K)
+    assert (kernel, quantize.x, quantize.x_pitch) == ("quantize_rows_thin_bfloat16_e4m3", address_of(x), 2 * K)
     assert matrix(gemm.a_maps.whole) == (quantize.data, (K, M, 1), quantize.data_pitch)
     assert quantize.feeds_product
     if is_static:
@@ -132,6 +132,31 @@ def test_linear_multiplies_what_it_quantized(is_static):
     else:
         assert (quantize.step, quantize.amax_limit) == ("SCALE_BY_ROW", 7)
         assert described(gemm.operands.scale_a) == (quantize.scale, "FLOAT32", 0, 4, 0)
+
+
+@with_stand_in()
+def test_the_quantizer_is_given_the_addend_and_the_total():
+    x, addend, weight = on_gpu((M, K), BFLOAT16), on_gpu((M, K), BFLOAT16), on_gpu((N, K), E4M3)
+    _, total = add_and_linear(x, addend, weight, 1, rms_weight=on_gpu(K))
+    fp8mm.linear(x, weight, 1, rms_weight=on_gpu(K))
+    _, (adding, _, plain, _) = launched()
+    assert (adding.addition.addend, adding.addition.total) == (address_of(addend), address_of(total))
+    assert (plain.addition.addend, plain.addition.total) == (0, 0)
+
+
+@with_stand_in()
+def test_only_whole_aligned_vectors_reach_the_short_quantizers():
+    def kind(x, **options):
+        fp8mm.quantize(x, **options)
+        (kernel,), _ = launched()
+        return kernel.split("_")[2]
+
+    assert [kind(on_gpu((3, k), BFLOAT16)) for k in (4096, 4104, 16384, 16392)] == ["thin", "kept", "kept", "any"]
+    assert kind(on_gpu((1000, 4096), BFLOAT16)) == "kept"
+    x, odd, gains = on_gpu((3, 72), BFLOAT16), on_gpu((3, 68), BFLOAT16), on_gpu(144, BFLOAT16)
+    assert [kind(each) for each in (x[:, :64], x[:, :60], x[:, 4:68], odd[:, :64])] == ["thin", "any", "any", "any"]
+    weights = gains[:72], gains[4:76], gains[::2], on_gpu(72, np.float16)
+    assert [kind(x, rms_weight=weight) for weight in weights] == ["thin", "any", "any", "any"]
 
 
 @with_stand_in()
@@ -256,10 +281,10 @@ def test_block_scales_are_read_in_place_along_k():
 @pytest.mark.parametrize("normalizes", [False, True])
 @with_stand_in()
 def test_floats_beside_block_scales_are_quantized_by_blocks(normalizes):
-    rms_weight = on_gpu(K) if normalizes else None
+    rms_weight = on_gpu(K, BFLOAT16) if normalizes else None
     fp8mm.linear(on_gpu((M, K), BFLOAT16), on_gpu((N, K), E4M3), on_gpu((5, 4)), rms_weight=rms_weight)
     (kernel, _), (quantize, gemm) = launched()
-    assert kernel == ("normalize" if normalizes else "quantize") + "_blocks_bfloat16_e4m3"
+    assert kernel == ("normalize" if normalizes else "quantize") + "_blocks_thin_bfloat16_e4m3"
     assert quantize.rms_weight.data == (address_of(rms_weight) if normalizes else 0)
     assert gemm.a_maps.whole.address == quantize.data
     assert described(gemm.operands.scale_a) == (quantize.scale, "FLOAT32", 0, 4, 4 * M)

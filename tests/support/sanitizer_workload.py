@@ -10,7 +10,7 @@ from support.products import BFLOAT16, FLOAT8
 
 import fp8mm
 from fp8mm._measure import tuning
-from fp8mm._ops.operations import quantize_both_ways
+from fp8mm._ops.operations import add_and_linear, quantize_both_ways
 
 OFFSETS = ([0, 1, 40, 40, 150], [90, 20, -5, 2**31 - 1, 7])
 
@@ -126,7 +126,12 @@ def run_layouts():
 
 
 def run_quantization():
-    for shape, dtype in (((3, 20001), BFLOAT16), ((300, 77), np.float16), ((300, 1024), np.float32)):
+    for shape, dtype in (
+        ((3, 20001), BFLOAT16),
+        ((300, 77), np.float16),
+        ((300, 1028), np.float32),
+        ((3, 4104), BFLOAT16),
+    ):
         for axis in (0, 1, None):
             fp8mm.dequantize(*fp8mm.quantize(ones(shape, dtype), axis=axis)).numpy()
         quantize_both_ways(ones(shape, dtype))[0].numpy()
@@ -138,6 +143,10 @@ def run_quantization():
             {"rms_weight": weight},
         ):
             fp8mm.quantize(ones(shape, dtype), **options).dequantize().numpy()
+    for (m, k), dtype in (((3, 20008), BFLOAT16), ((301, 72), np.float16), ((530, 260), np.float32)):
+        for block in None, (128, 128):
+            weight = fp8mm.quantize(ones((8, k)), block=block)
+            add_and_linear(ones((m, k), dtype), ones((m, k), dtype), weight, rms_weight=ones(k, dtype))[1].numpy()
 
 
 if __name__ == "__main__":
