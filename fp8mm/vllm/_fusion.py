@@ -20,18 +20,17 @@ from vllm.compilation.passes.inductor_pass import InductorPass, get_pass_context
 from vllm.config import CompilationMode
 from vllm.platforms import current_platform
 
-from fp8mm.torch._ops.gradients import ACTIVATIONS  # That module also registers the operator.
+import fp8mm
+from fp8mm.torch._ops.gradients import ACTIVATIONS
+from fp8mm.vllm import _operators
 
-_LINEAR = torch.ops.fp8mm.linear.default
+_LINEAR, _ADD_AND_LINEAR = _operators.LINEAR.overload, _operators.ADD_AND_LINEAR.overload
+_ADD = torch.ops.aten.add.Tensor
 _NORM = torch.ops.vllm_ir.rms_norm.default
 _ADD_AND_NORM = torch.ops.vllm_ir.fused_add_rms_norm.default
 _RESHAPES = torch.ops.aten.reshape.default, torch.ops.aten.view.default
 _GATES = "silu", "gelu", "gelu_tanh"
 _GATED_ROWS = 16  # A gated weight whose rows are no multiple of this would be repacked on every call.
-
-# On an H200, a fused residual saves Llama 3 8B's products 3% at 64 tokens, and costs 2% at 256, where the tensor cores
-# wait for its loads.
-_RESIDUAL_TOKENS = 128
 
 
 class FusionPass(InductorPass):  # type: ignore[misc]
@@ -41,38 +40,31 @@ class FusionPass(InductorPass):  # type: ignore[misc]
         self.earlier = earlier
 
     def __call__(self, graph: Graph) -> None:
-        tokens = get_pass_context().compile_range
-        if self.earlier is not None and self.earlier.is_applicable_for_range(tokens):
+        if self.earlier is not None and self.earlier.is_applicable_for_range(get_pass_context().compile_range):
             self.earlier(graph)
         graph.eliminate_dead_code()
         for node in graph.find_nodes(op="call_function", target=_LINEAR):
             _keep_batch_axis(node)
         graph.eliminate_dead_code()
         _fuse_gates(graph)
-        if tokens.end <= _RESIDUAL_TOKENS:
-            for node in graph.find_nodes(op="call_function", target=_ADD_AND_NORM):
-                _fuse_residual(node)
-            for node in graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor):
-                _fuse_addition(node)
+        for node in graph.find_nodes(op="call_function", target=_ADD_AND_NORM):
+            _split_addition_from_norm(node)
         for node in graph.find_nodes(op="call_function", target=_NORM):
             _fuse_norm(node)
+        for node in graph.find_nodes(op="call_function", target=_LINEAR):
+            _fuse_addition(node)
 
     def uuid(self) -> str:
-        """Compiled graphs are cached under this."""
-        source = inspect.getsource(sys.modules[__name__])
-        return str(self.hash_source(source, "" if self.earlier is None else self.earlier.uuid()))
+        """Compiled graphs are cached under this. They name fp8mm's functions, which another release may lack."""
+        sources = map(inspect.getsource, (sys.modules[__name__], _operators))
+        return str(self.hash_source(*sources, fp8mm.__version__, "" if self.earlier is None else self.earlier.uuid()))
 
 
 def enable(config: Any) -> None:
     compilation = config.compilation_config
     earlier = compilation.inductor_compile_config.get(current_platform.pass_key)
-    if compilation.mode != CompilationMode.VLLM_COMPILE or isinstance(earlier, FusionPass):
-        return
-    compilation.inductor_compile_config[current_platform.pass_key] = FusionPass(earlier)
-    # Few tokens get graphs of their own, unless a sum over ranks or over experts stands between product and residual.
-    can_fuse_residual = config.parallel_config.tensor_parallel_size == 1 and not config.model_config.is_moe
-    if can_fuse_residual and max(compilation.compile_ranges_endpoints) > _RESIDUAL_TOKENS:
-        compilation.compile_ranges_endpoints = sorted({*compilation.compile_ranges_endpoints, _RESIDUAL_TOKENS})
+    if compilation.mode == CompilationMode.VLLM_COMPILE and not isinstance(earlier, FusionPass):
+        compilation.inductor_compile_config[current_platform.pass_key] = FusionPass(earlier)
 
 
 def _arguments(node: Node) -> dict[str, Any]:
@@ -82,7 +74,7 @@ def _arguments(node: Node) -> dict[str, Any]:
     return defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
 
 
-def _insert(place: Node, target: Any, arguments: dict[str, Any], value: Tensor) -> Node:
+def _insert(place: Node, target: Any, arguments: dict[str, Any], value: Any) -> Node:
     """Puts a call before `place`, where all of its inputs exist."""
     with place.graph.inserting_before(place):
         call = place.graph.call_function(target, tuple(arguments.values()))
@@ -92,10 +84,7 @@ def _insert(place: Node, target: Any, arguments: dict[str, Any], value: Tensor) 
 
 def _is_bare_product(node: Node) -> bool:
     """Says whether a node is a linear layer whose epilogue is still free."""
-    if node.target is not _LINEAR:
-        return False
-    arguments = _arguments(node)
-    return arguments["activation"] is None and arguments["residual"] is None and not arguments["gated"]
+    return node.target is _LINEAR and _arguments(node)["activation"] is None
 
 
 def _is_batch_of(batch: Node, single: Node) -> bool:
@@ -159,42 +148,28 @@ def _sole_consumer(normalized: Node, norm: dict[str, Any]) -> Node | None:
     return user if is_only_input and has_one_weight_for_each_column and arguments["rms_weight"] is None else None
 
 
-def _add_in_epilogue(place: Node, product: Node, residual: Node) -> Node | None:
-    if len(product.users) != 1 or product is residual or not _is_bare_product(product):
-        return None
-    if not statically_known_true(sym_eq(product.meta["val"].shape, residual.meta["val"].shape)):
-        return None
-    return _insert(place, _LINEAR, _arguments(product) | {"residual": residual}, product.meta["val"])
+def _are_alike(first: object, second: object) -> bool:
+    """Says whether two terms of a sum are tensors of one shape and dtype."""
+    values = [term.meta["val"] if isinstance(term, Node) else None for term in (first, second)]
+    if not isinstance(values[0], Tensor) or not isinstance(values[1], Tensor):
+        return False
+    return values[0].dtype == values[1].dtype and statically_known_true(sym_eq(values[0].shape, values[1].shape))
 
 
-def _fuse_addition(node: Node) -> None:
-    """Models from transformers add the residual by itself, before a plain norm."""
-    terms = node.all_input_nodes
-    if not any(user.target is _NORM and _sole_consumer(user, _arguments(user)) for user in node.users):
-        return
-    if node.kwargs or [getattr(each.meta["val"], "dtype", None) for each in terms] != [node.meta["val"].dtype] * 2:
-        return
-    for product, residual in terms, terms[::-1]:
-        if total := _add_in_epilogue(node, product, residual):
-            node.replace_all_uses_with(total)
-            node.graph.erase_node(node)
-            node.graph.erase_node(product)
-            return
-
-
-def _fuse_residual(node: Node) -> None:
-    """Leaves a plain norm behind. That saves a kernel only if the next layer can then absorb it."""
+def _split_addition_from_norm(node: Node) -> None:
+    """Gives the form that models from transformers have, if the next layer can then absorb the norm."""
     norm = _arguments(node)
-    product, residual = norm.pop("x"), norm.pop("x_residual")
+    terms = {"x": norm.pop("x"), "residual": norm.pop("x_residual")}
     results: dict[Any, Node] = {user.args[1]: user for user in node.users if user.target is operator.getitem}
     if len(results) != len(node.users) or 0 not in results or _sole_consumer(results[0], norm) is None:
         return
-    if (total := _add_in_epilogue(node, product, residual)) is None:
+    if not _are_alike(*terms.values()):
         return
+    total = _insert(node, _ADD, terms, node.meta["val"][1])
     normalized = _insert(node, _NORM, {"x": total} | norm, results[0].meta["val"])
     for index, result in results.items():
         result.replace_all_uses_with((normalized, total)[index])
-    for dead in *results.values(), node, product:
+    for dead in *results.values(), node:
         node.graph.erase_node(dead)
 
 
@@ -205,3 +180,24 @@ def _fuse_norm(node: Node) -> None:
         product.replace_all_uses_with(_insert(product, _LINEAR, arguments, product.meta["val"]))
         node.graph.erase_node(product)
         node.graph.erase_node(node)
+
+
+def _fuse_addition(product: Node) -> None:
+    """The sum then exists only after the product, so nothing may read it earlier."""
+    arguments = _arguments(product)
+    total = arguments.pop("x")
+    if total.target is not _ADD or total.kwargs or arguments["rms_weight"] is None or not _are_alike(*total.args):
+        return
+    if any(value is total for value in arguments.values()) or any(user < product for user in total.users):
+        return
+    x, addend = total.args
+    if not addend.meta["val"].is_contiguous() or not total.meta["val"].is_contiguous():
+        return
+    values = product.meta["val"], total.meta["val"]
+    both = _insert(product, _ADD_AND_LINEAR, {"x": x, "addend": addend} | arguments, values)
+    for index, replaced in enumerate((product, total)):
+        replaced.replace_all_uses_with(
+            _insert(product, operator.getitem, {"both": both, "index": index}, values[index])
+        )
+    product.graph.erase_node(product)
+    product.graph.erase_node(total)

@@ -9,10 +9,13 @@ from vllm.model_executor.layers.quantization.fp8 import Fp8LinearMethod
 from vllm.model_executor.layers.quantization.online import fp8 as online
 from vllm.model_executor.utils import replace_parameter
 
-from fp8mm.torch._ops.operators import PITCH_BYTES  # That module also registers the operator.
+from fp8mm._base.blocks import SCALE_BLOCK
+from fp8mm.torch._ops.operators import PITCH_BYTES
+from fp8mm.vllm._operators import LINEAR
 from fp8mm.vllm._option import changed_vllm
 
-BLOCK = [128, 128]
+BLOCK = [SCALE_BLOCK, SCALE_BLOCK]
+_LINEAR = LINEAR.overload
 
 _KNOWN_OWNERS = (
     Fp8LinearMethod,
@@ -42,18 +45,8 @@ class Fp8mmLinearKernel:
                 replace_parameter(layer, name, getattr(layer, name).data)
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        # Dynamo traces the operator in one step, and would walk through all of fp8mm.torch.linear for every layer.
-        result: Tensor = torch.ops.fp8mm.linear.default(
-            x,
-            self._weight(layer),
-            getattr(layer, self.scale_name),
-            bias,
-            getattr(layer, "input_scale", None),
-            amax_limit=None,
-            out_dtype=self.config.out_dtype,
-            accumulation="accurate",
-            weight_block=self.block,
-        )
+        scale, input_scale = getattr(layer, self.scale_name), getattr(layer, "input_scale", None)
+        result: Tensor = _LINEAR(x, self._weight(layer), scale, self.block, bias, input_scale, self.config.out_dtype)
         return result
 
     def _weight(self, layer: Any) -> Tensor:

@@ -22,16 +22,13 @@ pytestmark = [
 LAYERS = 6
 DENSE = served_checkpoints.LLAMA | {"num_hidden_layers": LAYERS, "hidden_size": 512, "intermediate_size": 1024}
 SPARSE = served_checkpoints.QWEN3_MOE | {"num_hidden_layers": LAYERS, "hidden_size": 512}
-DENSE_PRODUCTS = [
-    {"rms_weight": LAYERS, "rms_weight silu": LAYERS, "residual": 2 * LAYERS - 1, "": 1},
-    {"rms_weight": 1, "silu": LAYERS, "": 3 * LAYERS - 1},
-]
-# Each has a model, its format, and the products that run for few tokens and for many. The last is quantized as it
-# loads, by an engine in a child process.
+DENSE_PRODUCTS = {"rms_weight": 1, "addend rms_weight": LAYERS - 1, "addend rms_weight silu": LAYERS, "": 2 * LAYERS}
+# Each has a model, its format, and the products of one step. The last is quantized as it loads, by an engine in a child
+# process.
 CASES = {
     "rows": (DENSE, "compressed-row", DENSE_PRODUCTS),
     "blocks": (DENSE, "fp8-block", DENSE_PRODUCTS),
-    "experts": (SPARSE, "fp8-block", 2 * [{"rms_weight": 1, "": 2 * LAYERS - 1}]),
+    "experts": (SPARSE, "fp8-block", {"rms_weight": 1, "addend rms_weight": LAYERS - 1, "": LAYERS}),
     "online": (SPARSE, "compressed-row", None),
 }
 ENGINES = {"fp8mm": {"additional_config": {"fp8mm": True}}, "stock": {}, "uncompiled": {"enforce_eager": True}}

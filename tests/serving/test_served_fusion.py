@@ -1,11 +1,9 @@
 """The Inductor pass, in vLLM's own compiler and on graphs that it must leave alone."""
 
-import collections
-
 import pytest
 import torch
 import transformers
-from support.served_products import LINEAR, Products
+from support.served_products import direct_products, fused_into
 from support.vllm_on_cpu import PREFERS_TRANSFORMERS, engine, load, run
 from torch._inductor.pattern_matcher import fwd_only
 from vllm.compilation.passes.inductor_pass import CallableInductorPass, pass_context
@@ -14,6 +12,7 @@ from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 
 import fp8mm
 from fp8mm.vllm._fusion import FusionPass
+from fp8mm.vllm._operators import ADD_AND_LINEAR, LINEAR
 
 NORM, ADD_AND_NORM = torch.ops.vllm_ir.rms_norm.default, torch.ops.vllm_ir.fused_add_rms_norm.default
 
@@ -23,6 +22,7 @@ def error(result, expected):
 
 
 GRAPH_SIZES = []
+TWO_LAYERS = {"rms_weight": 1, "addend rms_weight": 1, "addend rms_weight silu": 2, "": 4}
 
 
 def note_graph(graph):
@@ -38,10 +38,8 @@ def run_compiled(folder, ids, **arguments):
     with engine(folder, enforce_eager=False, compilation_config=compilation, **arguments) as config:
         model = load(config)
         run(config, model, ids[:5], torch.arange(5))
-        with Products() as few:
-            short = run(config, model, ids[:128], torch.arange(128))
-        with Products() as many:
-            return torch.cat([short, run(config, model, ids, torch.arange(len(ids)))]), [few.seen, many.seen]
+        with direct_products() as products:
+            return run(config, model, ids, torch.arange(len(ids))), products
 
 
 def test_a_compiled_model_is_fused_and_gives_the_float_result(checkpoint, monkeypatch, tmp_path):
@@ -51,12 +49,10 @@ def test_a_compiled_model_is_fused_and_gives_the_float_result(checkpoint, monkey
         load(config)  # The first model of a process makes the shared rotary embedding, which changes its cache key.
     ids = torch.arange(129)
     result, products = run_compiled(folder / "fp8", ids)
-    # The last layer's residual meets the final norm, which no linear layer follows.
-    assert products[0] == {"rms_weight": 2, "rms_weight silu": 2, "residual": 3, "": 1}
-    assert products[1] == {"rms_weight": 1, "silu": 2, "": 5}
+    assert products == TWO_LAYERS
     floats = transformers.AutoModel.from_pretrained(folder / "floats", dtype=torch.float32)
     expected = floats(ids[None]).last_hidden_state[0]
-    assert error(result[:128], expected[:128]) < 0.1 and error(result[128:], expected) < 0.1
+    assert error(result, expected) < 0.1
     assert GRAPH_SIZES, "the user's own pass must still run"
 
     GRAPH_SIZES.clear()
@@ -70,14 +66,13 @@ def test_a_model_from_transformers_is_fused_too(checkpoint, monkeypatch, tmp_pat
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
     folder, ids = checkpoint("LLAMA", "fp8-block", mlp_bias=True)[0], torch.arange(129)
     result, products = run_compiled(folder / "fp8", ids, model_impl="transformers")
-    assert products[0] == {"rms_weight": 2, "rms_weight silu": 2, "residual": 3, "": 1}
-    assert products[1] == {"rms_weight": 2, "rms_weight silu": 2, "": 4}
+    assert products == TWO_LAYERS
     expected = transformers.AutoModel.from_pretrained(folder / "floats", dtype=torch.float32)(ids[None])[0][0]
-    assert error(result[:128], expected[:128]) < 0.1 and error(result[128:], expected) < 0.1
+    assert error(result, expected) < 0.1
 
 
 def linear(x, weight, scale, input_scale=None):
-    return LINEAR(x, weight, scale, None, input_scale, None, x.dtype, "accurate")
+    return LINEAR.overload(x, weight, scale, None, None, input_scale, x.dtype)
 
 
 def halves(y):
@@ -99,6 +94,11 @@ def product_is_read_again(layer, x, gain):
 
 def norm_is_read_again(layer, x, gain):
     return layer(normalized := ADD_AND_NORM(layer(x), x, gain, 0.5)[0]), normalized
+
+
+def sum_is_read_earlier(layer, x, gain):
+    total = x + x.cos()
+    return total.sin(), layer(NORM(total, gain, 0.5))
 
 
 def in_a_batch(layer, x, gain):
@@ -129,14 +129,19 @@ GRAPH_CASES = {
     "norm without weight": (lambda layer, x, _: layer(NORM(x, None, 0.5)), [""]),
     "norm with one weight": (lambda layer, x, gain: layer(NORM(x, gain[:1], 0.5)), [""]),
     "norm over a part": (lambda layer, x, gain: layer(NORM(x, gain, 0.5, 16)), [""]),
-    "add and norm": (add_and_norm, ["residual", "rms_weight"]),
-    "wider residual": (lambda layer, x, gain: add_and_norm(layer, x, gain, torch.float32), ["residual", "rms_weight"]),
-    "in a batch": (in_a_batch, ["residual", "rms_weight silu"]),
-    "plain addition": (added(torch.add), ["residual", "rms_weight"]),
+    "add and norm": (add_and_norm, ["", "addend rms_weight"]),
+    "wider residual": (lambda layer, x, gain: add_and_norm(layer, x, gain, torch.float32), ["", ""]),
+    "in a batch": (in_a_batch, ["", "addend rms_weight silu"]),
+    "plain addition": (added(torch.add), ["", "addend rms_weight"]),
     "scaled addition": (added(lambda y, x: torch.add(y, x, alpha=2)), ["", "rms_weight"]),
     "wider addition": (added(lambda y, x: y + x.float()), ["", "rms_weight"]),
-    "added to itself": (added(lambda y, _: y + y), ["", "rms_weight"]),
-    "product is read again": (product_is_read_again, ["", ""]),
+    "added to itself": (added(lambda y, _: y + y), ["", "addend rms_weight"]),
+    "added number": (added(lambda y, _: y + 1), ["", "rms_weight"]),
+    "strided addend": (added(lambda y, x: y + x.T.contiguous().T), ["", "rms_weight"]),
+    "sum without a norm": (lambda layer, x, _: layer(layer(x) + x), ["", ""]),
+    "sum is read earlier": (sum_is_read_earlier, ["rms_weight"]),
+    "sum is read later": (lambda layer, x, gain: layer(NORM(y := x + x.cos(), gain, 0.5)) * y, ["addend rms_weight"]),
+    "product is read again": (product_is_read_again, ["", "addend rms_weight"]),
     "norm is read again": (norm_is_read_again, ["", ""]),
     "broadcast residual": (lambda layer, x, gain: layer(ADD_AND_NORM(layer(x), x[:1], gain, 0.5)[0]), ["", ""]),
 }
@@ -160,9 +165,9 @@ def test_a_graph_is_fused_only_where_it_means_the_same(name, input_scale):
         FusionPass()(module.graph)
     module.graph.lint()
     module.recompile()
-    with Products() as products:
-        results = module(*inputs)
-    assert products.seen == collections.Counter(expected)
-    for result, unfused in zip(results, function(*inputs), strict=True):
+    operators = {each.overload: each for each in (LINEAR, ADD_AND_LINEAR)}
+    products = [operators[node.target].named(node.args) for node in module.graph.nodes if node.target in operators]
+    assert [fused_into(arguments) for arguments in products] == expected
+    for result, unfused in zip(module(*inputs), function(*inputs), strict=True):
         assert result.dtype == unfused.dtype
         assert error(result, unfused) < 0.03

@@ -48,15 +48,12 @@ def main(result_file, arguments):
 
     result = {"logprobs": torch.cat([generate(batch) for batch in prompts()])}
     if os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] == "0" and "additional_config" in arguments:
-        from support.served_products import Products
+        from support.served_products import direct_products
 
-        (model,), products = llm.apply_model(lambda model: model), Products()
-        model.register_forward_pre_hook(lambda *_: products.__enter__() and None)
-        model.register_forward_hook(lambda *_: products.__exit__(None, None, None))
-        for batch in prompts()[-2:]:
-            generate(batch)
-            result.setdefault("products", []).append(dict(products.seen))
-            products.seen.clear()
+        one_step = vllm.SamplingParams(max_tokens=1, detokenize=False)
+        with direct_products() as products:
+            llm.generate({"prompt_token_ids": prompts()[-1][0].tolist()}, one_step, use_tqdm=False)
+        result["products"] = dict(products)
     torch.save(result, result_file)
 
 

@@ -1,25 +1,29 @@
-"""Shows what the vLLM plug-in has fused, from the operators that run."""
+"""Shows what the vLLM plug-in has fused, from the calls that compiled code makes."""
 
 import collections
+import contextlib
+from unittest import mock
 
-import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-
-import fp8mm.torch  # noqa: F401
-
-LINEAR = torch.ops.fp8mm.linear.default
+from fp8mm._ops import operations
 
 
-class Products(TorchDispatchMode):
-    """Counts the linear layers that run, by what is fused into them."""
+def fused_into(arguments):
+    names = [name for name in ("addend", "rms_weight") if arguments.get(name) is not None]
+    return " ".join(filter(None, [*names, arguments.get("activation")]))
 
-    def __init__(self):
-        super().__init__()
-        self.seen = collections.Counter()
 
-    def __torch_dispatch__(self, function, types, values=(), keywords=None):
-        if function is LINEAR:
-            named = dict(zip((argument.name for argument in LINEAR._schema.arguments), values, strict=False))
-            fused = [name for name in ("rms_weight", "residual") if named.get(name) is not None]
-            self.seen[" ".join(filter(None, [*fused, named.get("activation")]))] += 1
-        return function(*values, **(keywords or {}))
+@contextlib.contextmanager
+def direct_products():
+    """Counts the linear layers that run, by what is fused into them. It misses any that go through the dispatcher."""
+    seen = collections.Counter()
+
+    def counted(function):
+        def call(**arguments):
+            seen[fused_into(arguments)] += 1
+            return function(**arguments)
+
+        return call
+
+    functions = {name: counted(getattr(operations, name)) for name in ("linear", "add_and_linear")}
+    with mock.patch.multiple(operations, **functions):
+        yield seen

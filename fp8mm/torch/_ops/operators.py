@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 import fp8mm
+from fp8mm._base.blocks import SCALE_BLOCK
 from fp8mm._gradients import DEFAULT_RMS_EPS
 from fp8mm._ops.operations import quantize_both_ways
 from fp8mm.torch._ops.dispatch import FP8_TYPES, Operator
 
 PITCH_BYTES = 16
-WEIGHT_BLOCKS = ((128, 128), (1, 128))
+WEIGHT_BLOCKS = ((SCALE_BLOCK, SCALE_BLOCK), (1, SCALE_BLOCK))
 
 _EPILOGUE = "str? activation=None, bool gated=False, Tensor? residual=None, Tensor? out_scale=None"
 _NORM = f"Tensor? rms_weight=None, float rms_eps={DEFAULT_RMS_EPS}"
@@ -51,7 +52,7 @@ def _empty_product(
     return a.new_empty((*batch, *a.shape[-2:-1], *columns), dtype=out_dtype)
 
 
-def _empty_linear(x: Tensor, weight: Tensor, **others: Any) -> Tensor:
+def empty_linear(x: Tensor, weight: Tensor, **others: Any) -> Tensor:
     return _empty_product(x, weight.T, **others)
 
 
@@ -93,7 +94,7 @@ LINEAR = Operator(
     f"ScalarType out_dtype, str accumulation, {_EPILOGUE}, {_NORM}, int[]? weight_block=None, "
     "bool fp8_backward=False) -> Tensor",
     fp8mm.linear,
-    _empty_linear,
+    empty_linear,
 )
 QUANTIZE = Operator(
     f"quantize(Tensor x, int? axis=-1, str format='e4m3', float? amax_limit=None, {_NORM}, "
