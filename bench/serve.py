@@ -23,7 +23,7 @@ from serving.models import MODELS
 ENTRANTS = ("fp8mm", "vllm")
 # Rounding alone moves the last of 32 layers by a tenth, and a misplaced scale moves it by far more.
 TOLERANCE = 0.2
-FORWARD_ROUNDS = 3  # The GPU's times are steady. Only the wall clock needs the other rounds.
+FORWARD_ROUNDS = 5  # The GPU's times are steadier. Only the wall clock needs the other rounds.
 
 Samples = dict[str, list[float]]
 
