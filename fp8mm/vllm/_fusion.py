@@ -13,7 +13,7 @@ import torch
 import vllm.ir.ops  # noqa: F401  It registers the norms' operators.
 from torch import Tensor
 from torch._inductor.pattern_matcher import fwd_only
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.fx.passes.utils.matcher_utils import SubgraphMatcher
 from vllm.compilation.passes.inductor_pass import InductorPass, get_pass_context
@@ -195,6 +195,8 @@ def _fuse_addition(product: Node) -> None:
         return
     values = product.meta["val"], total.meta["val"]
     both = _insert(product, _ADD_AND_LINEAR, {"x": x, "addend": addend} | arguments, values)
+    # Without these, Inductor would be free to give the addend any strides.
+    both.meta["eager_input_vals"] = map_arg(both.args, lambda node: node.meta["val"]), {}
     for index, replaced in enumerate((product, total)):
         replaced.replace_all_uses_with(
             _insert(product, operator.getitem, {"both": both, "index": index}, values[index])

@@ -171,3 +171,22 @@ def test_a_graph_is_fused_only_where_it_means_the_same(name, input_scale):
     for result, unfused in zip(module(*inputs), function(*inputs), strict=True):
         assert result.dtype == unfused.dtype
         assert error(result, unfused) < 0.03
+
+
+def test_an_addend_stays_contiguous_where_inductor_would_compute_it_inside_a_wider_array():
+    """The first layer of an Eagle3 drafter joins its residual to the embeddings."""
+    torch.manual_seed(0)
+    data, scale = fp8mm.quantize(torch.randn(64, 128) / 8, device="cpu")
+    x, gain = torch.randn(8, 64).bfloat16(), torch.randn(64).bfloat16()
+
+    def function(x):
+        residual = x.cos()
+        y = linear(torch.cat([x.sin(), residual], -1), data, scale)
+        normalized, total = ADD_AND_NORM(y, residual, gain, 0.5)
+        return torch.cat([linear(normalized, data[:, :64], scale), total])
+
+    options = {"post_grad_custom_post_pass": FusionPass(), "cpp.vec_isa_ok": False, "fx_graph_cache": False}
+    with pass_context(Range(1, 128)), direct_products() as products:
+        result = torch.compile(function, fullgraph=True, options=options)(x)
+    assert products == {"": 1, "addend rms_weight": 1}
+    assert error(result, function(x)) < 0.03
