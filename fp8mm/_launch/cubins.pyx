@@ -7,6 +7,7 @@ cimport fp8mm._cuda.abi as cu
 from fp8mm._base.once cimport (
     is_published, pthread_mutex_init, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock, publish
 )
+from fp8mm._base.params cimport ROW_KINDS
 from fp8mm._cuda.devices cimport RelaxedScope, enter_relaxed, leave_relaxed
 from fp8mm._cuda.loader cimport cuda, status_of, success
 from fp8mm._planner.catalog cimport cubin_folder, variant_count, variants
@@ -84,10 +85,10 @@ cdef void find_quantizer(Loader* loader, Kernels* kernels, Quantizer quantizer, 
 
 
 cdef void find_row_quantizers(Loader* loader, Kernels* kernels, Quantizer thin, const char* prefix) noexcept nogil:
-    cdef (const char*)[3] kinds = ["thin", "kept", "any"]
+    cdef (const char*)[ROW_KINDS] kinds = ["thin", "kept", "any"]
     cdef char[32] name
     cdef int kind
-    for kind in range(3):
+    for kind in range(<int>ROW_KINDS):
         snprintf(name, sizeof(name), "%s_%s", prefix, kinds[kind])
         find_quantizer(loader, kernels, <Quantizer>(thin + kind * ROW_QUANTIZERS), name)
 

@@ -81,7 +81,7 @@ def add_and_linear(
     weight_scale: _Scale | None = None,
     bias: _AnyArray | None = None,
     *,
-    rms_weight: _AnyArray | None = None,
+    rms_weight: _AnyArray,
     rms_eps: float = 1e-6,
     out_dtype: object = None,
     activation: str | None = None,

@@ -192,7 +192,7 @@ def linear(
 
 
 def add_and_linear(
-    x, addend, weight, weight_scale=None, bias=None, *, rms_weight=None, rms_eps=1e-6, out_dtype=None, activation=None,
+    x, addend, weight, weight_scale=None, bias=None, *, rms_weight, rms_eps=1e-6, out_dtype=None, activation=None,
     gated=False, input_scale=None, device=None,
 ):
     """Returns `linear(total, ...)` and `total`, which is `x + addend`. On a GPU the kernel that normalizes also adds.

@@ -35,17 +35,19 @@ def test_it_gives_the_bits_of_an_addition_and_a_layer(run, rng, shape, dtype, bl
     assert_same_as_two_steps(run, x, addend, weight, rms_weight=gain)
 
 
-def test_it_takes_the_options_of_a_served_layer(run, rng):
+@pytest.mark.parametrize("gain_dtype", [BFLOAT16, np.float32])
+def test_it_takes_the_options_of_a_served_layer(run, rng, gain_dtype):
     x, addend, weight, gain = arrays(rng, (9, 256))
     options = {"bias": gain[:48], "input_scale": 0.05, "rms_eps": 0.5, "activation": "silu", "gated": True}
-    assert_same_as_two_steps(run, x, addend, weight, rms_weight=gain.astype(np.float32), **options)
+    assert_same_as_two_steps(run, x, addend, weight, rms_weight=gain.astype(gain_dtype), **options)
 
 
 def test_x_may_have_any_layout_and_the_addend_any_address(run, rng):
     x, addend, weight, gain = arrays(rng, (9, 256))
     shifted = np.concatenate([gain[:1], addend.ravel()])[1:].reshape(x.shape)
-    for layout in np.asfortranarray(x), np.tile(x, 2)[:, 3:259], np.broadcast_to(x[0], x.shape), shifted:
-        assert_same_as_two_steps(run, layout, shifted, weight, rms_weight=gain)
+    for layout in np.asfortranarray(x), np.tile(x, 2)[:, :256], np.broadcast_to(x[0], x.shape), shifted:
+        for other in addend, shifted:
+            assert_same_as_two_steps(run, layout, other, weight, rms_weight=gain)
 
 
 def test_a_sum_that_overflows_spoils_only_its_row(run, rng):
@@ -66,7 +68,7 @@ def test_an_addend_that_the_kernel_would_misread_is_refused(run, rng):
         with pytest.raises(error, match=message):
             run(add_and_linear, x, wrong, weight, rms_weight=gain)
     with pytest.raises(ValueError, match="needs rms_weight"):
-        run(add_and_linear, x, addend, weight)
+        run(add_and_linear, x, addend, weight, rms_weight=None)
     with pytest.raises(ValueError, match="a weight with rows"):
         run(add_and_linear, x, addend, weight[:0], rms_weight=gain)
     *operands, gain = arrays(rng, (4, 60))
