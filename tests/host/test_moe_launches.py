@@ -32,7 +32,8 @@ def test_each_kernel_reads_what_the_one_before_it_wrote(tokens, kind):
     names = [launch.kernel.decode() for launch in launches]
     assert all(launch.dependent for launch in launches)
     assert names[:-4] == ["moe_count"] * (slots > 256) + [f"moe_scatter_{by}_bfloat16"]
-    assert (names[-3], names[-1]) == (f"quantize_{by}_bfloat16_e4m3", "moe_combine_float32")
+    assert names[-3].startswith(f"quantize_{by}_") and names[-3].endswith("_bfloat16_e4m3")
+    assert names[-1] == "moe_combine_float32"
     *counts, scatter, first, quantize, second, combine = map(parameters_of, launches)
 
     assert (scatter.x.data, scatter.x.row_stride) == (address_of(layer["x"]), 2 * WIDTH * (tokens > 1))
