@@ -22,6 +22,7 @@ cdef inline bint has_shape(const View* view, int rank, int64_t first, int64_t se
 cdef str shape_text(const View* view)
 cdef str cast_advice(const View* view, str ordinary)
 cdef int refuse_shape(const View* view, const View* owner, str allowed, str fix) except -1
+cdef int check_same_shape(const View* view, const View* owner) except -1
 cdef int check_limit(const View* view, str what, int64_t size, int64_t limit) except -1
 cdef int check_floating(const View* view) except -1
 cdef int check_fp8(View* view, object format) except -1

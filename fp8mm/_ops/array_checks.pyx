@@ -3,8 +3,8 @@
 # cython: c_string_encoding=ascii
 """Checks of one array, and the phrases that all the checks share."""
 
-from fp8mm._arrays.views cimport HOST, NUMBER, dtype_name, shape_of, view_dtype_name
-from fp8mm._base.tensor cimport FLOAT64, UINT8, is_fp8
+from fp8mm._arrays.views cimport ABSENT, HOST, NUMBER, dtype_name, shape_of, view_dtype_name
+from fp8mm._base.tensor cimport FLOAT64, UINT8, extents_match, is_fp8
 from fp8mm._ops.options cimport parse_format
 
 
@@ -25,6 +25,14 @@ cdef str cast_advice(const View* view, str ordinary):
 
 cdef int refuse_shape(const View* view, const View* owner, str allowed, str fix) except -1:
     raise ValueError(f"{shape_text(view)}; {owner.name} is {shape_of(&owner.tensor)}, so it must be {allowed}.{fix}")
+
+
+cdef int check_same_shape(const View* view, const View* owner) except -1:
+    if view.form == ABSENT:
+        return 0
+    if view.tensor.rank != owner.tensor.rank or not extents_match(&view.tensor, &owner.tensor, owner.tensor.rank):
+        raise ValueError(f"{shape_text(view)}; it must have the shape of {owner.name}, {shape_of(&owner.tensor)}.")
+    return 0
 
 
 cdef int check_limit(const View* view, str what, int64_t size, int64_t limit) except -1:

@@ -16,7 +16,8 @@ from fp8mm._base.tensor cimport (
     extents_match, is_dense, is_fp8, leading_count, move_axis_last
 )
 from fp8mm._ops.array_checks cimport (
-    cast_advice, check_floating, check_fp8, check_limit, has_shape, is_output_type, refuse_shape, shape_text
+    cast_advice, check_floating, check_fp8, check_limit, check_same_shape, has_shape, is_output_type, refuse_shape,
+    shape_text
 )
 from fp8mm._ops.group_checks cimport check_groups
 from fp8mm._ops.options cimport format_name, parse_format, parse_out_dtype, spell_block
@@ -243,8 +244,7 @@ cdef int check_addend(const Request* request, const View* addend) except -1:
         raise ValueError("addend is given, but nothing is normalized. It needs rms_weight, and a weight with rows.")
     if addend.tensor.dtype != x.tensor.dtype or addend.ordinal != x.ordinal:
         raise TypeError(f"addend has dtype {view_dtype_name(addend)}; it must have x's dtype and device.")
-    if addend.tensor.rank != x.tensor.rank or not extents_match(&addend.tensor, &x.tensor, x.tensor.rank):
-        refuse_shape(addend, x, str(shape_of(&x.tensor)), "")
+    check_same_shape(addend, x)
     cdef int64_t row_bytes = x.tensor.shape[x.tensor.rank - 1] * element_bytes(x.tensor.dtype)
     if element_count(&x.tensor) and (row_bytes % PITCH_BYTES or not is_dense(&addend.tensor)):
         raise ValueError(f"{shape_text(addend)}; it must be contiguous, with rows of a multiple of 16 bytes.")

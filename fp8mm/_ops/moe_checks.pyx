@@ -5,7 +5,7 @@
 
 from libc.stdint cimport int64_t
 
-from fp8mm._arrays.views cimport ABSENT, View, shape_of, view_dtype_name
+from fp8mm._arrays.views cimport View, shape_of, view_dtype_name
 from fp8mm._base.operands cimport (
     DOWN, EXPERT_IDS, EXPERT_WEIGHTS, OPERAND_COUNT, OUT, RESIDUAL, SCALE_B, SCALE_DOWN, A, B
 )
@@ -14,7 +14,7 @@ from fp8mm._base.tensor cimport (
     E5M2, FLOAT32, UINT8, Tensor, element_count, extents_broadcast, extents_match, leading_count
 )
 from fp8mm._ops.array_checks cimport (
-    check_floating, check_fp8, check_limit, has_shape, is_scalar, refuse_shape, shape_text
+    check_floating, check_fp8, check_limit, check_same_shape, has_shape, is_scalar, refuse_shape, shape_text
 )
 from fp8mm._ops.blocks cimport Block, grid_of, is_grid_of
 from fp8mm._ops.checks cimport check_type, settle_result
@@ -49,14 +49,6 @@ cdef int check_weight_shapes(const View* x, const View* gate_up, const View* dow
         refuse_shape(down, gate_up, f"[E, H, I], which is {(shape[0], width, shape[1] // 2)}", "")
     check_limit(x, "H", width, MAX_EXTENT)
     return check_limit(gate_up, "2I", shape[1], MAX_EXTENT)
-
-
-cdef int check_same_shape(const View* view, const View* owner) except -1:
-    if view.form == ABSENT:
-        return 0
-    if view.tensor.rank != owner.tensor.rank or not extents_match(&view.tensor, &owner.tensor, owner.tensor.rank):
-        raise ValueError(f"{shape_text(view)}; it must have the shape of {owner.name}, {shape_of(&owner.tensor)}.")
-    return 0
 
 
 cdef int check_token_shapes(const Request* request) except -1:

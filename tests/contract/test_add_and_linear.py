@@ -62,7 +62,7 @@ def test_an_addend_that_the_kernel_would_misread_is_refused(run, rng):
     x, addend, weight, gain = arrays(rng, (4, 64))
     for wrong, error, message in [
         (addend.astype(np.float16), TypeError, "x's dtype"),
-        (addend[:1], ValueError, r"must be \(4, 64\)"),
+        (addend[:1], ValueError, r"must have the shape of x, \(4, 64\)"),
         (np.asfortranarray(addend), ValueError, "contiguous"),
     ]:
         with pytest.raises(error, match=message):
